@@ -1,0 +1,19 @@
+defaults:
+  - _self_
+  - data: sample
+  - victim: resnet18
+  - attack: eot
+  - defense: none
+  - transform: default
+  - location: random
+  - target: auto
+  - test: default
+  - trainer: default
+  - logger: wandb
+  - program
+
+task: evaluate
+seed: 0
+store: outputs/store
+report:
+  runs: []

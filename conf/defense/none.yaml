@@ -1,0 +1,2 @@
+_target_: patchsweep.defenses.none.NoDefense
+name: none

@@ -1,0 +1,3 @@
+mode: offline
+project: patchsweep
+entity: null

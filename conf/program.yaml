@@ -1,0 +1,53 @@
+# Hydra's own settings: folders, logging and --help.
+hydra:
+  run:
+    # The microseconds keep two commands that start together out of each other's folder.
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  job:
+    name: patchsweep
+  callbacks:
+    planner:
+      _target_: patchsweep.cli.planning.Planner
+  hydra_logging:
+    handlers:
+      console: {stream: "ext://sys.stderr"}
+    formatters:
+      simple: {format: "%(message)s"}
+    root: {level: WARNING}
+    loggers:
+      huggingface_hub: {level: ERROR}
+  job_logging:
+    handlers:
+      console: {formatter: plain, stream: "ext://sys.stderr"}
+    formatters:
+      plain: {format: "%(message)s"}
+    root: {level: WARNING}
+    loggers:
+      patchsweep: {level: INFO}
+      huggingface_hub: {level: ERROR}
+  help:
+    app_name: patchsweep
+    template: |
+      patchsweep: how well does an adversarial patch work at angles, sizes and places it was not made for?
+
+      Usage: patchsweep [-m] [group=option] [key=value] ...
+
+        patchsweep -m transform.rotation_max=0,36,72          sweep: one job per value
+        patchsweep data=folder data.root=my/images            your images
+        patchsweep victim.name=resnet34 victim.checkpoint=my.pt
+        patchsweep 'target.classes=[859,banana]'              indices, names or WordNet ids
+        patchsweep task=report 'report.runs=[first,second]'   one report from earlier sweeps
+
+      A run writes report.html, summary.csv and figures under outputs/. Nothing is uploaded
+      unless you add logger.mode=online.
+
+      == Groups (group=option) ==
+
+      $APP_CONFIG_GROUPS
+      == Settings (key=value; add --help to any command to see its own) ==
+
+      $CONFIG
+      Scales are the patch's side over the image's shorter side; angles are in degrees.
+      --hydra-help lists Hydra's own flags.

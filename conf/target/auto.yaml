@@ -1,0 +1,3 @@
+# The attack chooses: toaster for a targeted patch.
+classes: null
+sample: null

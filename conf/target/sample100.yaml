@@ -1,0 +1,2 @@
+classes: null
+sample: 100

@@ -1,0 +1,2 @@
+classes: [toaster]
+sample: null

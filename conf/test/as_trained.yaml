@@ -1,0 +1,4 @@
+defaults: [default, _self_]
+
+rotation: []
+scale: []

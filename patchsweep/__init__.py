@@ -1,0 +1,1 @@
+"""Sweeps of adversarial patches against image models."""

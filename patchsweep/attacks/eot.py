@@ -1,0 +1,25 @@
+"""The universal targeted patch of Brown et al. (2017)."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from patchsweep.attacks.bank import Goal, Optimiser
+from patchsweep.attacks.base import Attack, Candidate, Workbench
+from patchsweep.attacks.fitting import fit_patches
+
+MIN_SIZE = 4
+
+
+class EotAttack(Attack, Optimiser):
+    size: Annotated[int, Field(ge=MIN_SIZE, le=2048)] | None
+
+    def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
+        optimiser = Optimiser(**self.model_dump(include=set(Optimiser.model_fields)))
+        return fit_patches(bench, self.goals(bench, targets), optimiser)
+
+    def goals(self, bench: Workbench, targets: Sequence[int]) -> list[Goal]:
+        middle_scale = sum(bench.support.scale) / 2
+        size = self.size or max(MIN_SIZE, round(middle_scale * min(bench.victim.image_size)))
+        return [Goal(target, bench.support, self.shape, size) for target in targets]

@@ -1,0 +1,50 @@
+"""The `trainer` group: where and how Lightning runs a fit."""
+
+from typing import Literal, Self
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
+
+from patchsweep.errors import InputError
+from patchsweep.schema import Schema
+
+
+class TrainerSettings(Schema):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
+    devices: Literal[1]
+    precision: Literal["32-true", "32", 32, "bf16-mixed"]
+    enable_progress_bar: bool
+    bank_size: PositiveInt
+    workers: NonNegativeInt
+
+    @model_validator(mode="after")
+    def _check_device(self) -> Self:
+        if self.accelerator in ("gpu", "cuda") and not torch.cuda.is_available():
+            raise InputError(f"trainer.accelerator={self.accelerator}, but PyTorch sees no CUDA device. Use cpu.")
+        return self
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
+
+    @property
+    def arithmetic(self) -> Literal["32-true", "bf16-mixed"]:
+        return "bf16-mixed" if self.precision == "bf16-mixed" else "32-true"
+
+    def build(self, callbacks: list[Callback]) -> Trainer:
+        return Trainer(
+            accelerator=self.device,
+            devices=self.devices,
+            precision=self.arithmetic,
+            max_epochs=1,
+            callbacks=callbacks,
+            logger=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            # One bar spans all of a job's banks; Lightning's would restart with each.
+            enable_progress_bar=False,
+            # Without this, Lightning takes over the tasks of an enclosing Slurm job.
+            plugins=[LightningEnvironment()],
+        )

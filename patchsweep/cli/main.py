@@ -1,0 +1,70 @@
+"""The entry point: plan, run the jobs, and always end with the report and an honest exit code."""
+
+import os
+import sys
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from patchsweep.cli.arguments import for_hydra
+from patchsweep.cli.planning import BAD_INPUT, Plan, Planner, plain, refuse
+from patchsweep.evaluation import layout
+from patchsweep.files import read_json
+from patchsweep.tasks.job import run_job
+
+EXIT_FAILED_JOB, EXIT_INTERRUPTED = 1, 130
+
+
+@hydra.main(config_path="pkg://patchsweep.conf", config_name="config", version_base="1.3")
+def launch(config: DictConfig) -> None:
+    """One job. A launcher may call this in another process."""
+    if config.task == "report":
+        return
+    from patchsweep.cli.quiet import quieten_libraries
+    from patchsweep.report.sweep import read_job
+    from patchsweep.report.tracking import LoggerSettings, log_job
+    from patchsweep.tasks.evaluate import Evaluation
+
+    quieten_libraries()
+    runtime = HydraConfig.get()
+    swept = runtime.mode == RunMode.MULTIRUN
+    root, number = (Path(runtime.sweep.dir), runtime.job.num) if swept else (Path(runtime.run.dir), 0)
+    plan, folder, settings = read_json(root / layout.PLAN), Path(runtime.runtime.output_dir), plain(config)
+    if swept:
+        values = " ".join(f"{key}={plan['jobs'][number]['overrides'][key]}" for key in plan["swept"])
+        print(f"\nJob {number} ({number + 1} of {len(plan['jobs'])}): {values}", file=sys.stderr)
+    run_job(lambda: Evaluation.checked(settings).run(folder), folder, plan["id"], number)
+    log_job(LoggerSettings.parse(settings["logger"]), read_job(plan, number, folder))
+
+
+def main() -> None:
+    sys.argv[1:] = for_hydra(sys.argv[1:])
+    # Makes Hydra raise its errors instead of printing them.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    Planner.accepted = None
+    try:
+        try:
+            launch()
+        finally:
+            all_finished = Planner.accepted is None or _finish(Planner.accepted)
+    except BAD_INPUT as error:
+        refuse(error)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from the patches that are already stored.", file=sys.stderr)
+        sys.exit(EXIT_INTERRUPTED)
+    if not all_finished:
+        sys.exit(EXIT_FAILED_JOB)
+
+
+def _finish(plan: Plan) -> bool:
+    """Write the report, and say whether this command did all its work."""
+    from patchsweep.report.sweep import read_sweeps
+    from patchsweep.tasks.report import ReportTask, publish
+
+    task, only_reporting = ReportTask.of(plan.config), plan.config["task"] == "report"
+    sweep = task.read() if only_reporting else read_sweeps([plan.folder])
+    publish(sweep, plan.folder, task.logger)
+    return only_reporting or not sweep.unfinished

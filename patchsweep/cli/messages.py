@@ -1,0 +1,51 @@
+"""Hydra's errors in one or two lines."""
+
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from hydra.errors import MissingConfigException
+from omegaconf import OmegaConf
+
+from patchsweep.errors import first_line, suggestion
+
+UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
+UNKNOWN_OPTION = re.compile(r"Could not find '(.+)/([^/]+)'")
+
+
+def explain(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and (match := UNKNOWN_OPTION.search(text)):
+        group, option = match.groups()
+        own = {"victim": " Any timm model goes in victim.name=.", "target": " Any class goes in target.classes=."}
+        return f"There is no {group}={option}. Choose from {', '.join(error.options or [])}.{own.get(group, '')}"
+    if match := UNKNOWN_KEY.search(text):
+        key, owners = match[1], _owners()
+        if key in owners:
+            return f"The setting {key} exists only with {' or '.join(owners[key])}. Add that to the command."
+        return f"There is no setting {key}.{suggestion(key, owners)} See --help."
+    if "Ambiguous value for argument" in text:
+        return f"{first_line(error)}. Add -m to sweep over the values, or write a list as key=[a,b]."
+    return f"{first_line(error).rstrip('.')}. See --help."
+
+
+def _owners() -> dict[str, list[str]]:
+    """Every key of the shipped configs, with the options that have it."""
+    root = Path(str(files("patchsweep.conf")))
+    owners: dict[str, list[str]] = {}
+    for path in sorted(root.rglob("*.yaml")):
+        group = path.parent.name if path.parent != root else ""
+        if group != "experiment":
+            for key in _keys(OmegaConf.to_container(OmegaConf.load(path)), group):
+                owners.setdefault(key, []).append(f"{group}={path.stem}")
+    return owners
+
+
+def _keys(node: Any, prefix: str) -> Iterator[str]:
+    if prefix:
+        yield prefix
+    if isinstance(node, dict):
+        for name, child in node.items():
+            yield from _keys(child, f"{prefix}.{name}" if prefix else name)

@@ -1,0 +1,114 @@
+"""Checking every job of a sweep before the first one starts."""
+
+import logging
+import sys
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+from hydra import compose
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from patchsweep.cli.messages import explain
+from patchsweep.errors import InputError
+from patchsweep.evaluation import layout
+from patchsweep.files import make_folder, write_json
+
+log = logging.getLogger(__name__)
+TASKS = ("evaluate", "report")
+BAD_INPUT = (InputError, HydraException, OmegaConfBaseException)
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    config: dict[str, Any]  # The first job's.
+
+
+def plain(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+
+
+def refuse(error: Exception) -> NoReturn:
+    print(f"Error: {error if isinstance(error, InputError) else explain(error)}", file=sys.stderr)
+    sys.exit(2)
+
+
+class Planner(Callback):
+    """Runs in the launching process. Hydra lets a callback's exceptions pass as warnings, so it exits instead."""
+
+    accepted: ClassVar[Plan | None] = None
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._plan(config, "run", [])
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._plan(config, "sweep", [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()])
+
+    def _plan(self, config: DictConfig, mode: str, preset: list[str]) -> None:
+        try:
+            folder = Path(config.hydra[mode].dir).absolute()
+            jobs, swept = _expand([*preset, *config.hydra.overrides.task], config.hydra.job.config_name)
+            _check(jobs)
+            make_folder(folder, f"hydra.{mode}.dir")
+            if jobs[0]["settings"]["task"] != "report":
+                write_json(folder / layout.PLAN, {"id": uuid.uuid4().hex, "swept": swept, "jobs": jobs})
+        except BAD_INPUT as error:
+            refuse(error)
+        except Exception:
+            log.exception("The jobs could not be checked")
+            sys.exit(1)
+        Planner.accepted = Plan(folder, jobs[0]["settings"])
+
+
+def _expand(arguments: list[str], config_name: str) -> tuple[list[dict[str, Any]], list[str]]:
+    """The jobs in the order in which Hydra's sweeper numbers them, and the keys that vary."""
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+    overrides = parser.parse_overrides(arguments)
+    jobs = []
+    for job in BasicSweeper.split_arguments(overrides, None)[0]:
+        config = compose(config_name, job, return_hydra_config=True)
+        choices = {group: name for group, name in config.hydra.runtime.choices.items() if "hydra" not in group}
+        typed = {override.key_or_group: _typed(override) for override in parser.parse_overrides(job)}
+        settings = plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+        jobs.append({"overrides": typed, "choices": choices, "settings": settings})
+    if not jobs:
+        raise InputError("The sweep has no jobs, because one of its ranges is empty. Check the range's ends.")
+    last = {override.key_or_group: override for override in overrides}
+    return jobs, [key for key, override in last.items() if override.is_sweep_override()]
+
+
+def _typed(override: Override) -> str:
+    value = override.value()
+    return value if isinstance(value, str) else override.get_value_element_as_str()
+
+
+def _check(jobs: list[dict[str, Any]]) -> None:
+    tasks = {str(job["settings"]["task"]) for job in jobs}
+    if unknown := tasks - set(TASKS):
+        raise InputError(f"There is no task={unknown.pop()}. Choose from {', '.join(TASKS)}.")
+    if "report" in tasks:
+        if len(jobs) > 1:
+            raise InputError("task=report cannot be swept. Give several folders as report.runs=[first,second].")
+        from patchsweep.tasks.report import ReportTask
+
+        ReportTask.of(jobs[0]["settings"]).read()
+        return
+    # Imported here so that --help and a misspelt key do not wait for PyTorch.
+    from patchsweep.cli.quiet import quieten_libraries
+    from patchsweep.tasks.evaluate import Evaluation
+    from patchsweep.tasks.settings import Settings
+
+    quieten_libraries()
+    for job in jobs:
+        Settings.parse(job["settings"])
+    for job in jobs:
+        Evaluation.checked(job["settings"])

@@ -1,0 +1,44 @@
+"""One image of a data set, held by reference so that memory does not grow with the set."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from patchsweep.data.decode import read_photo
+
+Preprocess = Callable[[Image.Image], Tensor]
+_photo_for_crops = lru_cache(maxsize=32)(read_photo)
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    path: Path
+    source: str  # The photograph's name. Examples with one source are not independent samples.
+    digest: str  # Of the photograph's pixels.
+    label: int | None = None
+    crop: tuple[int, int, int, int] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.source + self._crop_suffix
+
+    @property
+    def identity(self) -> str:
+        """The same for the same picture, wherever its file lies."""
+        return self.digest + self._crop_suffix
+
+    @property
+    def _crop_suffix(self) -> str:
+        return f"@{','.join(map(str, self.crop))}" if self.crop else ""
+
+    def read(self) -> Image.Image:
+        return _photo_for_crops(self.path).crop(self.crop) if self.crop else read_photo(self.path)
+
+
+def load_batch(examples: Sequence[Example], preprocess: Preprocess) -> Tensor:
+    return torch.stack([preprocess(example.read()) for example in examples])

@@ -1,0 +1,9 @@
+"""The user's own images: class folders, or a flat folder without labels."""
+
+from patchsweep.data.listing import ClassLookup
+from patchsweep.data.source import DataSource, Splits
+
+
+class FolderData(DataSource):
+    def read(self, seed: int, lookup: ClassLookup) -> Splits:
+        return self.divide(self.read_folder(self.required_root(), seed, lookup))

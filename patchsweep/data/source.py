@@ -1,0 +1,83 @@
+"""What every data set offers: train, validation and test images that do not overlap."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from patchsweep.data.example import Example
+from patchsweep.data.listing import ClassLookup, Listing, folder_labels, image_names, read_listing
+from patchsweep.errors import InputError, some_of
+from patchsweep.schema import Schema, UserPath
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+MIN_TRAINING_IMAGES = 2
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Each list is in a seeded order, so that its first n examples are a fair sample."""
+
+    train: list[Example] = field(default_factory=list)
+    validation: list[Example] = field(default_factory=list)
+    test: list[Example] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class DataSource(Schema):
+    """The `data` group. A data set implements `read`."""
+
+    name: str
+    root: UserPath | None
+    test_root: UserPath | None
+    labels: bool
+    validation_fraction: Fraction
+    test_fraction: Fraction
+    max_images: PositiveInt
+
+    @model_validator(mode="after")
+    def _check_fractions(self) -> Self:
+        if self.validation_fraction + self.test_fraction >= 1:
+            raise InputError("data.validation_fraction and data.test_fraction leave nothing to train on. Lower them.")
+        return self
+
+    @abstractmethod
+    def read(self, seed: int, lookup: ClassLookup) -> Splits:
+        """The data set's own three splits."""
+
+    def splits(self, seed: int, lookup: ClassLookup, *, test_images: int, fitting: bool) -> Splits:
+        """The images of one job. `fitting` says whether anything learns from the training images."""
+        splits = self.read(seed, lookup) if fitting or not self.test_root else Splits()
+        if self.test_root:
+            listing = self.read_folder(self.test_root, seed, lookup, max(self.max_images, test_images))
+            seen = {example.digest for example in splits.train + splits.validation}
+            if shared := [example.name for example in listing.examples if example.digest in seen]:
+                raise InputError(
+                    f"data.test_root holds images that are also used for fitting: {some_of(shared, 3)}. "
+                    "Remove them from one side, or leave data.test_root out to have one folder split."
+                )
+            splits = replace(splits, test=listing.examples, notes=splits.notes + listing.notes)
+        if not splits.test or (fitting and len(splits.train) < MIN_TRAINING_IMAGES):
+            raise InputError(
+                f"Too few different images: the split leaves {len(splits.train)} to train on and {len(splits.test)} "
+                f"to test on, and needs {MIN_TRAINING_IMAGES} and 1. Add images, or change data.test_fraction."
+            )
+        return replace(splits, test=splits.test[:test_images])
+
+    def required_root(self) -> Path:
+        if self.root is None:
+            raise InputError(f"data={self.name} needs a folder of images. Add data.root=/path/to/images.")
+        return self.root
+
+    def read_folder(self, root: Path, seed: int, lookup: ClassLookup, most: int | None = None) -> Listing:
+        names = image_names(root)
+        labels = folder_labels(root, names, lookup) if self.labels else {}
+        return read_listing(root, names, labels, seed, most or self.max_images)
+
+    def divide(self, listing: Listing, *, test_fraction: float | None = None) -> Splits:
+        examples = listing.examples
+        test_end = round(len(examples) * (self.test_fraction if test_fraction is None else test_fraction))
+        validation_end = test_end + int(len(examples) * self.validation_fraction)
+        return Splits(examples[validation_end:], examples[test_end:validation_end], examples[:test_end], listing.notes)

@@ -1,0 +1,1 @@
+"""What stands between a patched image and the victim."""

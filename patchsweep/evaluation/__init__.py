@@ -1,0 +1,1 @@
+"""The test grid, per-image records and their statistics."""

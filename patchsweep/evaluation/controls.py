@@ -1,0 +1,21 @@
+"""Patches that have learned nothing, to show what covering the image does by itself."""
+
+from dataclasses import replace
+
+import torch
+
+from patchsweep.attacks.base import Candidate
+from patchsweep.geometry.patch import Patch
+from patchsweep.hashing import random_stream
+
+GREY = 128
+
+
+def controls(trained: Candidate, seed: int) -> list[Candidate]:
+    """A grey and a uniform-noise patch with the trained one's resolution and opacity."""
+    colour, opacity = trained.patch.pixels.split([3, 1])
+    noise = torch.from_numpy(random_stream(seed, "noise control").integers(0, 256, colour.shape, dtype="uint8"))
+    return [
+        replace(trained, kind=kind, patch=Patch(torch.cat([fill, opacity]), trained.patch.shape), history=None)
+        for kind, fill in [("grey", torch.full_like(colour, GREY)), ("noise", noise)]
+    ]

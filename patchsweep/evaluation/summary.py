@@ -1,0 +1,48 @@
+"""From one job's records to its rows of summary.csv and pooled.csv."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from patchsweep.evaluation.intervals import ESTIMATE, rates
+from patchsweep.evaluation.records import CELL, read_records
+
+SUMMARY_COLUMNS = ["target", "patch", *CELL, "metric", *ESTIMATE]
+POOLED_COLUMNS = ["patch", "cells", *CELL, "metric", *ESTIMATE]
+AS_TRAINED = "as trained"
+
+
+def axes_of(rows: pd.DataFrame) -> pd.Categorical:
+    """Which axes each row's cell fixes: 'as trained', 'rotation', 'scale', 'rotation × scale' and so on."""
+    axes = [column.removeprefix("test_") for column in CELL]
+    names = [" × ".join(a for bit, a in enumerate(axes) if code >> bit & 1) or AS_TRAINED for code in range(8)]
+    codes = sum(rows[column].notna().to_numpy("int8") << bit for bit, column in enumerate(CELL))
+    return pd.Categorical.from_codes(codes, names)
+
+
+def summarise(records: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The figures per target, and those pooled over targets: per cell, and over all the cells of an axis."""
+    rows = read_records(records, ["source", "target", "patch", *CELL, "eligible", "success"])
+    rows["cells"] = axes_of(rows)
+    per_target = rates(rows, ["target", "patch", *CELL]).assign(metric="success_rate")
+    summary = pd.concat([_clean_accuracy(records, rows.target.iloc[0], per_target.target.unique()), per_target])
+
+    per_cell, per_axis = rates(rows, ["patch", "cells", *CELL]), rates(rows, ["patch", "cells"])
+    pooled = pd.concat(
+        [per_cell.assign(metric="success_rate"), per_axis[per_axis.cells != AS_TRAINED].assign(metric="mean_success")]
+    )
+    return _plain(summary[SUMMARY_COLUMNS]), _plain(pooled[POOLED_COLUMNS])
+
+
+def _clean_accuracy(records: Path, one_target: int, targets: pd.Series) -> pd.DataFrame:
+    filters = [("target", "=", one_target), ("patch", "=", "trained")]
+    rows = read_records(records, ["source", "patch", *CELL, "label", "clean_prediction"], filters)
+    rows = rows[axes_of(rows) == AS_TRAINED]
+    rows = rows.assign(labelled=rows.label.notna(), correct=rows.label == rows.clean_prediction)
+    accuracy = rates(rows, ["patch"], hit="correct", trial="labelled").assign(metric="clean_accuracy")
+    return accuracy.merge(pd.DataFrame({"target": targets}), how="cross")
+
+
+def _plain(table: pd.DataFrame) -> pd.DataFrame:
+    text = [column for column in ("patch", "cells", "test_location") if column in table]
+    return table.astype(dict.fromkeys(text, object)).reset_index(drop=True)

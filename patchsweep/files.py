@@ -1,0 +1,49 @@
+"""Files that appear whole or not at all, and the format version that they carry."""
+
+import json
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from patchsweep.errors import InputError, first_line
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` if the block succeeds."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_format(version: object, path: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}, and this patchsweep reads format {FORMAT_VERSION}. Upgrade it.")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps({"format": FORMAT_VERSION, **content}, indent=1), encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path} ({first_line(error)}). Restore it, or run its job again.") from error
+    check_format(content.pop("format", None), path)
+    return content
+
+
+def make_folder(folder: Path, key: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {folder} ({error.strerror}). Set {key} to another place.") from error

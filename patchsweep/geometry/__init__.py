@@ -1,0 +1,1 @@
+"""Patches, placements and rendering. The conventions are in docs/method.md."""

@@ -1,0 +1,55 @@
+"""Differentiable pasting of RGBA patches on images."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchsweep.geometry.placement import Placements, reach
+
+
+def render(images: Tensor, patches: Tensor, placements: Placements) -> Tensor:
+    """Blend (N, 4, S, S) patches, or one for all, into (N, 3, H, W) images. All values are in [0, 1].
+
+    Only a window around each patch is computed, and pixels that the patch does not touch keep their value.
+    """
+    count, _, height, width = images.shape
+    side = placements.scale * min(height, width)
+    window = math.ceil(2 * float(reach(side, placements.angle, "square").max())) + 3
+    x, y, angle, side = (field.to(images.device).view(-1, 1, 1) for field in (*placements[:3], side))
+    columns, rows = _window(x, window, width), _window(y, window, height).mT
+
+    # Each window pixel's centre along the patch's own axes, in image pixels from the patch's centre.
+    right, down = columns + 0.5 - x, rows + 0.5 - y
+    cos, sin = torch.deg2rad(angle).cos(), torch.deg2rad(angle).sin()
+    local = torch.stack([cos * right - sin * down, sin * right + cos * down], dim=-1)
+    half = side.unsqueeze(-1) / 2
+
+    colour, opacity = patches.split([3, 1], dim=1)
+    smoothed = _antialias(torch.cat([colour * opacity, opacity], dim=1), side)
+    layer = functional.grid_sample(smoothed, local / half, padding_mode="border", align_corners=False)
+    # The share of each pixel that lies inside the square: an edge one pixel wide, whatever the patch's resolution.
+    inside = (half + 0.5 - local.abs()).clamp(min=0).minimum((2 * half).clamp(max=1)).prod(dim=-1)
+    colour, opacity = (layer * inside.unsqueeze(1)).flatten(2).split([3, 1], dim=1)
+
+    index = (rows * width + columns).view(count, 1, -1).expand(-1, 3, -1)
+    flat = images.flatten(2)
+    return flat.scatter(2, index, colour + (1 - opacity) * flat.gather(2, index)).view(images.shape)
+
+
+def _window(centre: Tensor, length: int, limit: int) -> Tensor:
+    """(N, 1, length) pixel indices around each centre, moved inside [0, limit)."""
+    length = min(length, limit)
+    start = (centre - length / 2).round().long().clamp(0, limit - length)
+    return start + torch.arange(length, device=centre.device)
+
+
+def _antialias(patches: Tensor, side: Tensor) -> Tensor:
+    """Filter with a triangle as wide as each patch's shrinkage; a patch that is not shrunk passes unchanged."""
+    resolution = patches.shape[-1]
+    position = torch.arange(resolution, device=patches.device)
+    shrinkage = (resolution / side).clamp(min=1)
+    weights = (1 - (position[:, None] - position).abs() / shrinkage).clamp(min=0)
+    weights = (weights / weights.sum(dim=-1, keepdim=True)).unsqueeze(1)
+    return weights @ patches @ weights.mT

@@ -1,0 +1,16 @@
+"""Digests of plain data, and the random streams derived from them."""
+
+import hashlib
+import json
+
+import numpy as np
+
+
+def digest(*parts: object) -> str:
+    """SHA-256 of JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def random_stream(*parts: object) -> np.random.Generator:
+    """A generator that depends on `parts` alone, so no draw depends on what was drawn elsewhere."""
+    return np.random.default_rng(int(digest(*parts), 16))

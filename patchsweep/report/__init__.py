@@ -1,0 +1,1 @@
+"""Tables, figures, the HTML page and W&B, all made from the files that jobs leave."""

@@ -1,0 +1,80 @@
+"""Rates with their intervals, and training curves."""
+
+from collections.abc import Iterator
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.report.plotting import COLOURS, MARKERS, ROTATION, Axis, Drawing, cell_rates, new_figure, pages
+from patchsweep.report.sweep import Sweep
+from patchsweep.report.tables import subject
+
+CONTROL_LINES = {"grey": ":", "noise": "--"}
+ROWS_PER_FIGURE = 20
+
+
+def axis_curves(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
+    tested = [job for job in sweep.finished if not cell_rates(job, axis.name).empty]
+    for name, jobs in pages(f"{axis.name}-curves", tested, len(COLOURS)):
+        figure = new_figure(3.1)
+        axes = figure.subplots()
+        for job, colour, marker in zip(jobs, COLOURS, MARKERS, strict=False):
+            rates = cell_rates(job, axis.name).sort_values(axis.column)
+            x = rates[axis.column]
+            axes.plot(x, 100 * rates.value, color=colour, marker=marker, markersize=3.5, label=sweep.labels[job])
+            axes.fill_between(x, 100 * rates.low, 100 * rates.high, color=colour, alpha=0.13, linewidth=0)
+            for control, line in CONTROL_LINES.items():
+                rates = cell_rates(job, axis.name, control).sort_values(axis.column)
+                axes.plot(rates[axis.column], 100 * rates.value, color=colour, linestyle=line, linewidth=0.8)
+        if axis is ROTATION and len(x) <= 14:
+            axes.set_xticks(x, [axis.tick(value) for value in x])
+        axes.set(xlabel=axis.title, ylabel="Success (%)", ylim=(-2, 102))
+        axes.grid(axis="y", alpha=0.25)
+        figure.suptitle(f"Success by test {axis.name}, with 95% bands: {subject(sweep)}")
+        keys = [Line2D([], [], color="grey", linestyle=s, label=f"{c} control") for c, s in CONTROL_LINES.items()]
+        _legend(axes, sweep.heading, [line for line in axes.lines if line.get_marker() in MARKERS] + keys)
+        yield Drawing(name, f"Success rate by test {axis.name}, with 95% intervals and the controls.", figure)
+
+
+def as_trained(sweep: Sweep) -> Iterator[Drawing]:
+    kinds = list(dict.fromkeys(kind for job in sweep.finished for kind in job.pooled.patch))
+    for name, jobs in pages("as-trained", sweep.jobs if kinds else [], ROWS_PER_FIGURE):
+        figure = new_figure(1.3 + 0.42 * len(jobs))
+        axes = figure.subplots()
+        keys = []
+        for slot, (kind, colour, marker) in enumerate(zip(kinds, COLOURS, MARKERS, strict=False)):
+            keys.append(Line2D([], [], color=colour, marker=marker, markersize=4, label=kind))
+            for row, job in enumerate(jobs):
+                for rate in cell_rates(job, AS_TRAINED, kind).itertuples() if job.finished else []:
+                    y = row + 0.2 * (slot - (len(kinds) - 1) / 2)
+                    axes.plot([100 * rate.low, 100 * rate.high], [y, y], color=colour)
+                    axes.plot(100 * rate.value, y, color=colour, marker=marker, markersize=4)
+        labels = [sweep.labels[job] + ("" if job.finished else f" ({job.state})") for job in jobs]
+        axes.set_yticks(range(len(jobs)), labels)
+        axes.set(xlabel="Success (%), with 95% interval", xlim=(-2, 102), ylim=(len(jobs) - 0.5, -0.5))
+        axes.set_ylabel(sweep.heading.replace(", ", ",\n"))
+        axes.grid(axis="x", alpha=0.25)
+        figure.suptitle(f"Success when placed as in training: {subject(sweep)}")
+        _legend(axes, "patch", keys)
+        yield Drawing(name, "Each patch beside its controls, with placements drawn as in training.", figure)
+
+
+def training_curves(sweep: Sweep) -> Iterator[Drawing]:
+    histories = [(job, job.history) for job in sweep.finished if job.history is not None]
+    for name, page in pages("training", histories, len(COLOURS)):
+        figure = new_figure(2.6)
+        axes = figure.subplots()
+        for (job, history), colour in zip(page, COLOURS, strict=False):
+            loss = history[history.patch == "trained"].groupby("step").loss.mean()
+            smooth = loss.rolling(max(1, len(loss) // 20), center=True, min_periods=1).mean()
+            axes.plot(smooth, color=colour, label=sweep.labels[job])
+        axes.set(xlabel="Step", ylabel="Cross-entropy", ylim=(0, None))
+        figure.suptitle("Training loss (running mean over 5% of the steps)")
+        _legend(axes, sweep.heading, list(axes.lines))
+        yield Drawing(name, "A loss that is still falling at the end asks for more attack.steps.", figure)
+
+
+def _legend(axes: Axes, title: str, lines: list[Line2D]) -> None:
+    labels = [str(line.get_label()) for line in lines]
+    axes.legend(lines, labels, title=title.replace(", ", ",\n"), loc="upper left", bbox_to_anchor=(1.01, 1))

@@ -1,0 +1,49 @@
+"""Which figures a sweep gets, in the page's order."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+
+from patchsweep.files import replacing
+from patchsweep.report import curves, heatmaps
+from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, STYLE, Drawing
+from patchsweep.report.sweep import Sweep
+
+FIGURE_FILE = re.compile(r"((rotation|scale|location|joint)-(grid|curves)|as-trained|training)(-\d+)?\.png")
+
+
+@dataclass(frozen=True)
+class SavedFigure:
+    path: Path
+    caption: str
+
+
+def save_figures(sweep: Sweep, folder: Path) -> list[SavedFigure]:
+    # An earlier report's figure must not pass for one of this report's.
+    for path in folder.iterdir():
+        if FIGURE_FILE.fullmatch(path.name):
+            path.unlink()
+    saved = []
+    with matplotlib.rc_context(STYLE):
+        for drawing in _drawings(sweep):
+            saved.append(SavedFigure(folder / f"{drawing.name}.png", drawing.caption))
+            with replacing(saved[-1].path) as partial:
+                drawing.figure.savefig(partial, bbox_inches="tight")
+    return saved
+
+
+def grids(sweep: Sweep) -> Iterator[Drawing]:
+    for axis in (ROTATION, SCALE, LOCATION):
+        yield from heatmaps.axis_grids(sweep, axis)
+    yield from heatmaps.joint_grids(sweep)
+
+
+def _drawings(sweep: Sweep) -> Iterator[Drawing]:
+    yield from grids(sweep)
+    for axis in (ROTATION, SCALE):
+        yield from curves.axis_curves(sweep, axis)
+    yield from curves.as_trained(sweep)
+    yield from curves.training_curves(sweep)

@@ -1,0 +1,79 @@
+"""What the figures share: their style, the test axes, and their files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from patchsweep.report.sweep import Job
+
+T = TypeVar("T")
+# The width of a journal's text block, in inches.
+WIDTH = 7.0
+STYLE = {
+    "font.size": 8.5,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "savefig.dpi": 300,
+    # Labels hold users' text, in which $ is just a character.
+    "text.parse_math": False,
+    "text.usetex": False,
+}
+# Okabe and Ito's colours, which colour-blind readers can tell apart; the markers serve print in grey.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+
+
+@dataclass(frozen=True)
+class Drawing:
+    name: str
+    caption: str
+    figure: Figure
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    title: str
+
+    @property
+    def column(self) -> str:
+        return f"test_{self.name}"
+
+    def tick(self, value: float | str) -> str:
+        if isinstance(value, str):
+            return value.replace("_", " ")
+        return f"{value:g}".replace("-", "−") + ("°" if self.name == "rotation" else "")
+
+    def was_trained(self, job: Job, value: float | str) -> bool:
+        trained = job.description["training"][self.name]
+        if isinstance(value, str):
+            return value == trained
+        if self.name == "rotation":
+            value = (value + 180) % 360 - 180
+        return trained[0] - 1e-9 <= value <= trained[1] + 1e-9
+
+
+ROTATION = Axis("rotation", "Test angle")
+SCALE = Axis("scale", "Test scale (patch side / shorter image side)")
+LOCATION = Axis("location", "Test location")
+
+
+def cell_rates(job: Job, cells: str, patch: str = "trained") -> pd.DataFrame:
+    """A job's success rates, pooled over its targets, in the cells that fix the axes named by `cells`."""
+    pooled = job.pooled
+    return pooled[(pooled.cells == cells) & (pooled.patch == patch) & (pooled.metric == "success_rate")]
+
+
+def pages(name: str, items: Sequence[T], most: int) -> list[tuple[str, Sequence[T]]]:
+    """Split items over as many figures as they need, named `name`, `name-2` and so on."""
+    starts = range(0, len(items), most)
+    return [(f"{name}-{n}" if n > 1 else name, items[start : start + most]) for n, start in enumerate(starts, 1)]
+
+
+def new_figure(height: float, width: float = WIDTH) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")

@@ -1,0 +1,144 @@
+"""Sweeps as they lie on disk."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from patchsweep.errors import InputError
+from patchsweep.evaluation import layout
+from patchsweep.evaluation.summary import summarise
+from patchsweep.files import read_json
+
+# Keys that change no result, and so never tell jobs apart.
+INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar", "trainer.workers")
+LONGEST_LABEL = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    name: str
+    sweep_id: str
+    planned: dict[str, Any]
+    state: str
+    error: str = ""
+    folder: Path = Path()
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.planned["settings"]
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        return read_json(self.folder / layout.DESCRIPTION)
+
+    @cached_property
+    def _tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        return summarise(self.folder / layout.RECORDS)
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self._tables[0]
+
+    @property
+    def pooled(self) -> pd.DataFrame:
+        return self._tables[1]
+
+    @cached_property
+    def history(self) -> pd.DataFrame | None:
+        path = self.folder / layout.HISTORY
+        return pd.read_parquet(path) if path.exists() else None
+
+    def value(self, key: str) -> str:
+        """The key's value as it was typed, or else as it was composed."""
+        if (typed := (self.planned["choices"] | self.planned["overrides"]).get(key)) is not None:
+            return typed
+        node: Any = self.settings
+        for part in key.split("."):
+            node = node.get(part) if isinstance(node, dict) else None
+        return "" if node is None else str(node)
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """One or several sweeps' jobs, and the keys that tell them apart."""
+
+    name: str
+    keys: list[str]
+    jobs: list[Job]
+
+    @property
+    def finished(self) -> list[Job]:
+        return [job for job in self.jobs if job.finished]
+
+    @property
+    def unfinished(self) -> list[Job]:
+        return [job for job in self.jobs if not job.finished]
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for job in self.finished for note in job.description["notes"]))
+
+    @property
+    def heading(self) -> str:
+        """What `labels` are the values of."""
+        return ", ".join(self.keys) or "job"
+
+    @cached_property
+    def labels(self) -> dict[Job, str]:
+        labels = {job: ", ".join(_shortened(job.value(key)) for key in self.keys) or job.name for job in self.jobs}
+        if len(set(labels.values())) < len(labels):
+            return {job: f"{label} (job {job.name})" for job, label in labels.items()}
+        return labels
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= LONGEST_LABEL else f"…{text[1 - LONGEST_LABEL :]}"
+
+
+def read_job(plan: dict[str, Any], number: int, folder: Path) -> Job:
+    status = read_json(folder / layout.STATUS)
+    # A job that is killed has no chance to say so.
+    state = "unfinished" if status["state"] == "running" else status["state"]
+    return Job(str(number), plan["id"], plan["jobs"][number], state, status.get("error", ""), folder)
+
+
+def read_sweeps(folders: Sequence[Path]) -> Sweep:
+    roots = list(dict.fromkeys(folder.resolve() for folder in folders))
+    sweeps = list({sweep.jobs[0].sweep_id: sweep for sweep in map(_read_sweep, roots)}.values())
+    if len(sweeps) == 1:
+        return sweeps[0]
+    names = [sweep.name for sweep in sweeps]
+    if len(set(names)) < len(names):
+        names = [f"{name}-{number}" for number, name in enumerate(names, 1)]
+    jobs = [replace(job, name=f"{name}/{job.name}") for name, s in zip(names, sweeps, strict=True) for job in s.jobs]
+    typed = dict.fromkeys(key for job in jobs for key in job.planned["overrides"])
+    differing = [k for k in typed if not k.startswith(INCIDENTAL_KEYS) and len({job.value(k) for job in jobs}) > 1]
+    swept = [key for sweep in sweeps for key in sweep.keys]
+    return Sweep(" + ".join(names), list(dict.fromkeys(swept + differing)), jobs)
+
+
+def _read_sweep(root: Path) -> Sweep:
+    if not (root / layout.PLAN).is_file():
+        raise InputError(f"{root} holds no {layout.PLAN}. Give the top folder of a run or a sweep, not a job's.")
+    plan = read_json(root / layout.PLAN)
+    # The id keeps out the jobs that an earlier sweep left in the same folder.
+    statuses = {path.parent: read_json(path) for path in _job_statuses(root)}
+    folders = {status["job"]: folder for folder, status in statuses.items() if status["sweep"] == plan["id"]}
+    jobs = [
+        read_job(plan, number, folders[number]) if number in folders else Job(str(number), plan["id"], job, "not run")
+        for number, job in enumerate(plan["jobs"])
+    ]
+    return Sweep(root.name, plan["swept"], jobs)
+
+
+def _job_statuses(root: Path) -> list[Path]:
+    """A folder that the user named may also hold other programs' status files."""
+    return [path for path in root.rglob(layout.STATUS) if b'"sweep":' in path.read_bytes()[:64]]

@@ -1,0 +1,63 @@
+"""Building blocks of the typed settings. Defaults live in conf/; types and limits live with each component."""
+
+import pkgutil
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from patchsweep.errors import InputError, suggestion
+
+T = TypeVar("T")
+S = TypeVar("S", bound="Schema")
+
+
+class Schema(BaseModel):
+    """Immutable settings that refuse unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @classmethod
+    def parse(cls: type[S], config: dict[str, Any]) -> S:
+        try:
+            return cls.model_validate(config)
+        except ValidationError as error:
+            raise InputError(_explain(error, config)) from error
+
+
+def _explain(error: ValidationError, config: dict[str, Any]) -> str:
+    problem = error.errors()[0]
+    path = [part for part in problem["loc"] if isinstance(part, str)]
+    key = ".".join(path)
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    if problem["type"] == "extra_forbidden":
+        for part in path[:-1]:
+            config = config[part]
+        return f"There is no setting {key}.{suggestion(path[-1], set(config) - {path[-1]})} See --help."
+    if problem["type"] == "missing" or problem["input"] is None:
+        return f"{key} is not set. Add {key}=... to the command."
+    return f"{key}={problem['input']} is not valid: {problem['msg'].replace('Input should', 'it should')}."
+
+
+def _as_sequence(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _build_component(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    settings = dict(config)
+    target = settings.pop("_target_")
+    try:
+        component = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"_target_={target} cannot be imported: {error}.") from error
+    return component.model_validate(settings)
+
+
+# A sweep hands over `key=1,2` one bare value at a time, so a single value stands for a list of one.
+Many = Annotated[tuple[T, ...], BeforeValidator(_as_sequence)]
+# A config group whose `_target_` names the Schema subclass that the other keys fill.
+Component = Annotated[T, BeforeValidator(_build_component)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]

@@ -1,0 +1,91 @@
+"""`task=evaluate`: obtain patches, test them over the grid and write the records."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from patchsweep.attacks.base import Candidate, Workbench
+from patchsweep.data.source import Splits
+from patchsweep.errors import InputError
+from patchsweep.evaluation import layout
+from patchsweep.evaluation.controls import controls
+from patchsweep.evaluation.evaluator import Evaluator
+from patchsweep.evaluation.examples import save_examples
+from patchsweep.evaluation.records import write_records
+from patchsweep.files import make_folder, write_json
+from patchsweep.tasks.settings import Settings
+
+RECORDED_VERSIONS = ("patchsweep", "torch", "timm", "pillow", "numpy")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A job whose input has passed every check."""
+
+    settings: Settings
+    bench: Workbench
+    splits: Splits
+    targets: list[int]
+
+    @staticmethod
+    def checked(config: dict[str, Any]) -> "Evaluation":
+        """Raise InputError for whatever is wrong with the job, with the cheap checks first."""
+        settings = Settings.parse(config)
+        if settings.report.runs:
+            raise InputError("report.runs is read only by task=report. Add task=report to the command.")
+        support = settings.transform.support(settings.location.name)
+        settings.test.check_fit(support, settings.attack.shape)
+        settings.logger.check()
+        victim = settings.victim.load()
+        targets = settings.target.resolve(victim.classes, settings.attack.default_targets())
+        splits = settings.data.splits(
+            settings.seed, victim.classes.index, test_images=settings.test.images, fitting=settings.attack.is_fitted
+        )
+        make_folder(settings.store, "store")
+        bench = Workbench(victim, splits.train, support, settings.seed, settings.store, settings.trainer)
+        return Evaluation(settings, bench, splits, targets)
+
+    def run(self, folder: Path) -> None:
+        settings, victim = self.settings, self.bench.victim
+        proposed = settings.attack.propose(self.bench, self.targets)
+        _export(proposed, folder)
+        evaluator = Evaluator(
+            victim,
+            settings.defense,
+            settings.test.cells(self.bench.support),
+            settings.seed,
+            settings.test.batch_size,
+            settings.trainer.device,
+            settings.trainer.enable_progress_bar,
+        )
+        candidates = proposed + [control for trained in proposed for control in controls(trained, settings.seed)]
+        write_records(folder / layout.RECORDS, evaluator.records(self.splits.test, candidates))
+        examples = save_examples(folder / layout.RECORDS, victim, self.splits.test, proposed)
+        write_json(folder / layout.DESCRIPTION, self._description() | {"examples": examples})
+
+    def _description(self) -> dict[str, Any]:
+        victim, test = self.bench.victim, self.splits.test
+        return {
+            "victim": victim.name,
+            "preprocessing": asdict(victim.preprocessing),
+            "targets": [{"index": index, "name": victim.classes.names[index]} for index in self.targets],
+            "training": asdict(self.bench.support),
+            "training_images": len(self.splits.train),
+            "test_images": len(test),
+            "test_photographs": len({example.source for example in test}),
+            "notes": self.splits.notes,
+            "device": self.settings.trainer.device,
+            "versions": {package: version(package) for package in RECORDED_VERSIONS},
+        }
+
+
+def _export(candidates: Sequence[Candidate], folder: Path) -> None:
+    for candidate in candidates:
+        candidate.patch.save(folder / layout.patch_file(candidate.target))
+    histories = [c.history.assign(target=c.target, patch=c.kind) for c in candidates if c.history is not None]
+    if histories:
+        pd.concat(histories, ignore_index=True).to_parquet(folder / layout.HISTORY)

@@ -1,0 +1,40 @@
+"""`task=report`, which is also how every sweep ends."""
+
+from pathlib import Path
+from typing import Any
+
+from patchsweep.errors import InputError
+from patchsweep.report.figures import save_figures
+from patchsweep.report.page import write_page
+from patchsweep.report.sweep import Sweep, read_sweeps
+from patchsweep.report.tables import terminal_text, write_tables
+from patchsweep.report.tracking import LoggerSettings, log_sweep
+from patchsweep.schema import Many, Schema, UserPath
+
+
+class ReportSettings(Schema):
+    runs: Many[UserPath]
+
+
+class ReportTask(Schema):
+    report: ReportSettings
+    logger: LoggerSettings
+
+    @staticmethod
+    def of(config: dict[str, Any]) -> "ReportTask":
+        return ReportTask.parse({key: config[key] for key in ReportTask.model_fields})
+
+    def read(self) -> Sweep:
+        if not self.report.runs:
+            raise InputError("task=report needs folders to read. Add report.runs=[outputs/first,outputs/second].")
+        self.logger.check()
+        return read_sweeps(self.report.runs)
+
+
+def publish(sweep: Sweep, folder: Path, logger: LoggerSettings) -> None:
+    """Write the tables, figures and page into `folder`, print the headline table, and tell W&B."""
+    write_tables(sweep, folder)
+    figures = save_figures(sweep, folder)
+    page = write_page(sweep, figures, folder)
+    log_sweep(logger, sweep, figures, folder)
+    print(f"\n{terminal_text(sweep)}\n\nReport: {page}")

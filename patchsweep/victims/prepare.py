@@ -1,0 +1,46 @@
+"""Making a model quick to attack without changing what it computes."""
+
+import copy
+import logging
+
+import torch
+from torch import nn
+from torch.fx.experimental.optimization import fuse
+
+from patchsweep.errors import InputError, first_line
+from patchsweep.victims.stem import speed_up_stem
+
+log = logging.getLogger(__name__)
+
+
+def prepare(model: nn.Module, input_size: tuple[int, int, int]) -> nn.Module:
+    """A frozen copy with BatchNorm folded away and channels-last weights, if it gives the same logits."""
+    plain = model.eval().requires_grad_(False)
+    probe = torch.randn(2, *input_size, generator=torch.Generator().manual_seed(0))
+    try:
+        expected = plain(probe)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(
+            f"The victim cannot take images of {input_size[1]} × {input_size[2]} px ({first_line(error)}). "
+            "Check victim.input_size."
+        ) from error
+    if not expected.isfinite().all():
+        raise InputError("The victim's outputs are not finite, so its weights are damaged. Check victim.checkpoint.")
+
+    prepared = speed_up_stem(_fold_batch_norm(copy.deepcopy(plain))).requires_grad_(False)
+    prepared.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    actual = prepared(probe.contiguous(memory_format=torch.channels_last))
+    if (actual - expected).abs().max() <= 1e-4 * expected.abs().max():
+        return prepared
+    log.info("The victim runs unprepared, because preparing it changed its logits")
+    return plain
+
+
+def _fold_batch_norm(model: nn.Module) -> nn.Module:
+    if not any(type(module) is nn.BatchNorm2d for module in model.modules()):
+        return model
+    try:
+        return fuse(model, inplace=True)
+    except Exception as error:  # Tracing fails in many ways on a forward pass that branches on its input.
+        log.info("The victim's BatchNorm layers stay unfolded: %s", first_line(error))
+        return model

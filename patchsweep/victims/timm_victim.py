@@ -1,0 +1,98 @@
+"""Any timm classifier, with the hub's weights or the user's own."""
+
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+import timm
+from pydantic import Field, PositiveFloat
+from timm.data import infer_imagenet_subset, resolve_model_data_config
+from timm.models import parse_model_name, split_model_name_tag
+from torch import nn
+
+from patchsweep.errors import InputError, first_line, some_of, suggestion
+from patchsweep.schema import UserPath
+from patchsweep.victims.checkpoint import model_from_checkpoint
+from patchsweep.victims.classes import Classes
+from patchsweep.victims.classifier import Classifier, Preprocessing, VictimSource
+
+Side = Annotated[int, Field(ge=16, le=2048)]
+
+
+class TimmVictim(VictimSource):
+    """Each preprocessing setting left unset comes from the weights' own configuration."""
+
+    name: str
+    checkpoint: UserPath | None
+    class_names: UserPath | None
+    input_size: Side | tuple[Side, Side] | None
+    crop_pct: Annotated[float, Field(ge=0.1, le=1)] | None
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None
+    mean: tuple[float, float, float] | None
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None
+
+    def load(self) -> Classifier:
+        return _load(self)
+
+
+@lru_cache(maxsize=1)
+def _load(settings: TimmVictim) -> Classifier:
+    """The last victim stays loaded, since most sweeps use one."""
+    _check_name(settings.name)
+    if settings.checkpoint:
+        model = model_from_checkpoint(settings.name, settings.checkpoint)
+        name = f"{settings.name} ({settings.checkpoint.name})"
+    else:
+        model, name = _pretrained(settings.name), settings.name
+    return Classifier(name, model, _preprocessing(settings, model), _classes(settings, model))
+
+
+def _check_name(name: str) -> None:
+    if ":" in name and parse_model_name(name)[0]:
+        return
+    architecture, tag = split_model_name_tag(name)
+    if not timm.is_model(architecture):
+        hint = suggestion(architecture, timm.list_models())
+        raise InputError(f"victim.name={name} is not a timm model.{hint} timm.list_pretrained() lists them.")
+    tagged = timm.list_pretrained(f"{architecture}.*")
+    if tag and name not in tagged:
+        raise InputError(f"victim.name={name}: timm has no such weights. It has {some_of(tagged) or 'none'}.")
+
+
+def _pretrained(name: str) -> nn.Module:
+    try:
+        return timm.create_model(name, pretrained=True)
+    except Exception as error:  # The hub client's errors share no base class with its HTTP library's.
+        raise InputError(
+            f"Cannot get the weights of {name} from the model hub ({first_line(error)[:160]}).\n"
+            "Check the connection to huggingface.co, or give weights on disk with victim.checkpoint=."
+        ) from error
+
+
+def _preprocessing(settings: TimmVictim, model: nn.Module) -> Preprocessing:
+    config: dict[str, Any] = resolve_model_data_config(model)
+    config |= settings.model_dump(include={"crop_pct", "interpolation", "mean", "std"}, exclude_none=True)
+    size = settings.input_size or config["input_size"][1:]
+    config["input_size"] = (3, size, size) if isinstance(size, int) else (3, *size)
+    return Preprocessing(**config)
+
+
+def _classes(settings: TimmVictim, model: Any) -> Classes:
+    if model.num_classes < 2:
+        raise InputError(f"{settings.name} has no classification head. Choose a classifier as victim.name.")
+    if settings.class_names:
+        try:
+            names = settings.class_names.read_text(encoding="utf-8-sig").strip().splitlines()
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read victim.class_names as UTF-8 text ({first_line(error)}).") from error
+        names = [name.strip() for name in names if name.strip()]
+        if len(names) != model.num_classes:
+            raise InputError(
+                f"victim.class_names has {len(names)} names, and the victim has {model.num_classes} classes. "
+                "Give one name a line, in the order of the outputs."
+            )
+        return Classes([[name] for name in names])
+    if not settings.checkpoint and (names := model.pretrained_cfg.get("label_names")):
+        return Classes([[str(name)] for name in names])
+    if subset := infer_imagenet_subset(model):
+        return Classes.imagenet(subset)
+    return Classes([[f"class {index}"] for index in range(model.num_classes)])
