@@ -16,8 +16,6 @@ hydra:
     formatters:
       simple: {format: "%(message)s"}
     root: {level: WARNING}
-    loggers:
-      huggingface_hub: {level: ERROR}
   job_logging:
     handlers:
       console: {formatter: plain, stream: "ext://sys.stderr"}
@@ -26,7 +24,6 @@ hydra:
     root: {level: WARNING}
     loggers:
       patchsweep: {level: INFO}
-      huggingface_hub: {level: ERROR}
   help:
     app_name: patchsweep
     template: |

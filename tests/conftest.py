@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from PIL import Image
 
 from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.main import main
+from patchsweep.cli.quiet import quieten_libraries
 from patchsweep.tasks.evaluate import Evaluation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -65,6 +67,7 @@ def composed(*overrides):
 @pytest.fixture
 def job(tiny_overrides, tmp_path):
     """Builds a checked job on the tiny victim."""
+    quieten_libraries()
     return lambda *overrides: Evaluation.checked(composed(*tiny_overrides, f"store={tmp_path}/store", *overrides))
 
 
@@ -91,6 +94,7 @@ def program(tmp_path, monkeypatch, capfd):
             code = 0
         except SystemExit as stop:
             code = stop.code
+        logging.getLogger().handlers.clear()  # Hydra's hold on to this test's streams.
         return Outcome(code, *capfd.readouterr(), tmp_path / folder)
 
     return run

@@ -1,6 +1,9 @@
 import shutil
 import tarfile
+import threading
+from functools import partial
 from hashlib import md5
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
@@ -168,14 +171,24 @@ def test_kaggles_flat_validation_folder_takes_its_labels_from_the_solution(tmp_p
     assert {example.name: example.label for example in found.test} == {"50.png": 954, "51.png": 859}
 
 
-def test_imagenette_comes_through_torchvision_with_imagenet_labels(tmp_path, monkeypatch):
+@pytest.fixture
+def server(tmp_path):
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as running:
+        threading.Thread(target=running.serve_forever).start()
+        yield f"http://127.0.0.1:{running.server_port}"
+        running.shutdown()
+
+
+def test_imagenette_comes_through_torchvision_with_imagenet_labels(tmp_path, monkeypatch, server):
     for number, name in enumerate(["train/n03028079/a", "train/n03028079/b", "val/n03028079/c"]):
         write_photo(tmp_path / "imagenette2-320" / f"{name}.jpeg", number)
     archive = tmp_path / "imagenette2-320.tgz"
-    monkeypatch.setitem(Imagenette._ARCHIVES, "320px", (archive.as_uri(), "0"))
+    monkeypatch.setitem(Imagenette._ARCHIVES, "320px", (f"{server}/{archive.name}", "0"))
     with pytest.raises(InputError, match="Cannot download Imagenette"):
         splits("data=imagenette", f"data.root={tmp_path}/downloads")
     with tarfile.open(archive, "w:gz") as packed:
         packed.add(tmp_path / "imagenette2-320", "imagenette2-320")
-    monkeypatch.setitem(Imagenette._ARCHIVES, "320px", (archive.as_uri(), md5(archive.read_bytes()).hexdigest()))
+    monkeypatch.setitem(
+        Imagenette._ARCHIVES, "320px", (f"{server}/{archive.name}", md5(archive.read_bytes()).hexdigest())
+    )
     assert [example.label for example in splits("data=imagenette", f"data.root={tmp_path}/downloads").test] == [497]

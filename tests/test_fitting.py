@@ -18,7 +18,7 @@ def stored(job):
     return sorted(job.bench.store.glob("patches/*/patch.png"))
 
 
-@pytest.mark.parametrize("optimiser", [[], ["attack.optimizer=sgd", "attack.learning_rate=5", "attack.momentum=0"]])
+@pytest.mark.parametrize("optimiser", [[], ["attack.optimizer=sgd", "attack.learning_rate=0.5"]])
 def test_training_raises_the_targets_probability_and_leaves_the_victim_alone(job, optimiser):
     checked = job("attack.steps=60", "attack.batch_size=8", "transform.scale_max=0.7", *optimiser)
     victim = checked.bench.victim
@@ -29,13 +29,20 @@ def test_training_raises_the_targets_probability_and_leaves_the_victim_alone(job
     assert not any(module.training for module in victim.train().modules())
 
 
-def test_a_patch_does_not_depend_on_its_bank(job, tmp_path):
-    plain_descent = ["attack.optimizer=sgd", "attack.learning_rate=5"]
-    together = fit(job("target.classes=[0,2,3]", *plain_descent))[1]
-    [alone] = fit(job("target.classes=[2]", f"store={tmp_path}/other", *plain_descent))
+@pytest.mark.parametrize("optimiser", ["adam", "sgd"])
+def test_a_patchs_draws_and_gradient_do_not_depend_on_its_bank(job, tmp_path, optimiser):
+    short = ["attack.steps=2", f"attack.optimizer={optimiser}", "trainer.bank_size=3"]
+    together = fit(job("target.classes=[0,2,3]", *short))[1]
+    [alone] = fit(job("target.classes=[2]", f"store={tmp_path}/other", *short))
     assert alone.patch.pixels[:3].float().std() > 3
     assert (together.patch.pixels.int() - alone.patch.pixels).abs().max() <= 1
     assert together.history.loss.tolist() == pytest.approx(alone.history.loss.tolist(), rel=1e-3)
+
+
+def test_on_a_cpu_other_targets_do_not_change_a_bit(job, tmp_path):
+    together = fit(job("target.classes=[0,2]", "attack.steps=30"))[1]
+    [alone] = fit(job("target.classes=[2]", "attack.steps=30", f"store={tmp_path}/other"))
+    assert torch.equal(together.patch.pixels, alone.patch.pixels)
 
 
 def test_bfloat16_training_gives_a_patch_of_its_own(job):

@@ -50,7 +50,8 @@ def test_coverage(photographs, crops, correlation, true_rate):
     trial, source, _ = np.indices(successes.shape).reshape(3, -1)
     rows = pd.DataFrame({"trial": trial, "source": source, "success": successes.ravel(), "eligible": True})
     found = rates(rows, ["trial"])
-    assert ((found.low <= true_rate) & (true_rate <= found.high)).mean() >= 0.925
+    # Wilson's interval itself dips to 0.9 for one success in three.
+    assert ((found.low <= true_rate) & (true_rate <= found.high)).mean() >= (0.925 if photographs > 3 else 0.9)
 
 
 def test_a_rate_of_nothing_is_empty():

@@ -12,8 +12,8 @@ from torch import nn
 from patchsweep.errors import InputError
 from patchsweep.tasks.settings import Settings
 from patchsweep.victims.classes import Classes
+from patchsweep.victims.frozen_conv import FrozenConv
 from patchsweep.victims.prepare import prepare
-from patchsweep.victims.stem import Stem
 from tests.conftest import composed, write_photo
 
 
@@ -43,13 +43,13 @@ def test_the_prepared_model_computes_what_the_plain_one_does(name):
         assert not any(isinstance(module, nn.BatchNorm2d) for module in prepared.modules())
 
 
-@pytest.mark.parametrize("kernel", [3, 7, 11])
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (7, 2), (11, 2), (1, 1), (3, 1), (5, 1)])
 @pytest.mark.parametrize("size", [(16, 16), (17, 22), (22, 15)])
-def test_the_stems_gradient_is_autograds(kernel, size):
+def test_a_frozen_convolutions_gradient_is_autograds(kernel, stride, size):
     torch.manual_seed(0)
-    conv, images = nn.Conv2d(3, 5, kernel, 2, kernel // 2), torch.randn(2, 3, *size, requires_grad=True)
+    conv, images = nn.Conv2d(3, 5, kernel, stride, kernel // 2), torch.randn(2, 3, *size, requires_grad=True)
     upstream = torch.randn_like(conv(images))
-    found, expected = (torch.autograd.grad(layer(images), images, upstream)[0] for layer in (Stem(conv), conv))
+    found, expected = (torch.autograd.grad(layer(images), images, upstream)[0] for layer in (FrozenConv(conv), conv))
     torch.testing.assert_close(found, expected)
 
 
@@ -66,7 +66,9 @@ def test_the_default_victim_gives_timms_logits_for_a_file(tmp_path):
     victim, model = load(), timm.create_model("resnet18.tv_in1k", pretrained=True).eval()
     with Image.open(write_photo(tmp_path / "photo.png", 0, (400, 300))) as photo:
         expected = model(create_transform(**resolve_model_data_config(model))(photo)[None])
-        torch.testing.assert_close(victim(victim.preprocessing(photo)[None]), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            victim(torch.tensor(victim.preprocessing(photo))[None] / 255), expected, atol=1e-4, rtol=0
+        )
 
 
 def test_a_checkpoint_gets_its_architectures_preprocessing_unless_told_otherwise(tiny_overrides):

@@ -6,6 +6,7 @@ size: null
 steps: 400
 batch_size: 2
 optimizer: adam
-learning_rate: 0.1
-final_rate_fraction: 0.1
-momentum: 0.9
+# Unset, it is 0.1 for adam and 5.0 for sgd.
+learning_rate: null
+# Adam's first beta.
+momentum: 0.5

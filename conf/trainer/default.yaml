@@ -2,7 +2,5 @@ accelerator: auto
 devices: 1
 precision: 32-true
 enable_progress_bar: true
-# Patches that share one batch of the victim.
-bank_size: 8
-# Processes that decode training images; 0 decodes them in the job's own.
-workers: 0
+# Patches that share one batch of the victim. Unset, it is 32 on a GPU and 1 on a CPU.
+bank_size: null

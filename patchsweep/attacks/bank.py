@@ -20,6 +20,8 @@ from patchsweep.hashing import random_stream
 from patchsweep.schema import Schema
 from patchsweep.victims.classifier import Classifier
 
+ADAM_RATE, PAPER_RATE = 0.1, 5.0
+
 
 class Optimiser(Schema):
     """The keys of an attack that say how its patches are optimised."""
@@ -27,8 +29,7 @@ class Optimiser(Schema):
     steps: Annotated[int, Field(gt=0, le=1_000_000)]
     batch_size: Annotated[int, Field(gt=0, le=1024)]
     optimizer: Literal["adam", "sgd"]
-    learning_rate: PositiveFloat
-    final_rate_fraction: Annotated[float, Field(ge=0, le=1)]
+    learning_rate: PositiveFloat | None
     momentum: Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -65,8 +66,9 @@ class PatchBank(LightningModule):
     def training_step(self, images: Tensor, step: int) -> Tensor:
         count, batch = len(self.goals), len(images)
         with torch.autocast(self.device.type, enabled=False):
-            patches = self().repeat_interleave(batch, dim=0)
-            patched = render(images.repeat(count, 1, 1, 1), patches, self._draw_placements(images))
+            patches = self()[:, None].expand(-1, batch, -1, -1, -1).flatten(0, 1)
+            copies = images.expand(count, *images.shape).flatten(0, 1)
+            patched = render(copies, patches, self._draw_placements(images))
         logits, targets = self.victim(patched).float(), self.targets.repeat_interleave(batch)
         losses = functional.cross_entropy(logits, targets, reduction="none").view(count, batch).mean(dim=1)
         if not losses.isfinite().all():
@@ -82,6 +84,14 @@ class PatchBank(LightningModule):
             placements.append(place(draws, goal.support, goal.shape, images.shape[-2:]))
         return Placements.join(placements)
 
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        # Gradient norms differ widely between batches, and a few large ones would drown the rest in Adam's averages.
+        if self.settings.optimizer == "adam":
+            gradients = [parameter.grad for parameter in self.parameters(recurse=False) if parameter.grad is not None]
+            norms = torch.cat(gradients, dim=1).flatten(1).norm(dim=1).clamp(min=1e-12)
+            for gradient in gradients:
+                gradient /= norms.view(-1, 1, 1, 1)
+
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         with torch.no_grad():
@@ -93,14 +103,12 @@ class PatchBank(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings = self.settings
-        learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        optimizer = (
-            torch.optim.Adam(learned, settings.learning_rate, betas=(settings.momentum, 0.99))
-            if settings.optimizer == "adam"
-            else torch.optim.SGD(learned, settings.learning_rate, momentum=settings.momentum)
-        )
-        final_rate = settings.learning_rate * settings.final_rate_fraction
-        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.steps, final_rate)
+        learned = list(self.parameters(recurse=False))
+        if settings.optimizer == "sgd":
+            return torch.optim.SGD(learned, settings.learning_rate or PAPER_RATE)
+        rate = settings.learning_rate or ADAM_RATE
+        optimizer = torch.optim.Adam(learned, rate, betas=(settings.momentum, 0.99))
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.steps, rate / 50)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
     def record(self, step: int, **values: Tensor) -> None:

@@ -40,10 +40,10 @@ def fit_patches(
     missing = [goal for goal in goals if not entries[goal].is_intact()]
     log.info("Patches: %d from the store, %d to fit", len(goals) - len(missing), len(missing))
 
-    steps = TrainingSteps(order, settings.batch_size, bench.victim.preprocessing, bench.trainer.workers)
+    steps = TrainingSteps(order, settings.batch_size, bench.victim.preprocessing)
     show = bench.trainer.enable_progress_bar and bool(missing)
     with progress_bar("Fitting", len(missing) * len(order), "image", show=show) as bar:
-        for members in _banks(missing, bench.trainer.bank_size):
+        for members in _banks(missing, bench.trainer.patches_per_bank):
             with locked(entries[goal] for goal in members):
                 # Another process may have fitted some while this one waited for the lock.
                 if still_missing := [goal for goal in members if not entries[goal].is_intact()]:

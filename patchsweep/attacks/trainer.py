@@ -3,12 +3,14 @@
 from typing import Literal, Self
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from patchsweep.errors import InputError
 from patchsweep.schema import Schema
+
+GPU_BANK_SIZE = 32
 
 
 class TrainerSettings(Schema):
@@ -16,8 +18,7 @@ class TrainerSettings(Schema):
     devices: Literal[1]
     precision: Literal["32-true", "32", 32, "bf16-mixed"]
     enable_progress_bar: bool
-    bank_size: PositiveInt
-    workers: NonNegativeInt
+    bank_size: PositiveInt | None
 
     @model_validator(mode="after")
     def _check_device(self) -> Self:
@@ -32,6 +33,11 @@ class TrainerSettings(Schema):
     @property
     def arithmetic(self) -> Literal["32-true", "bf16-mixed"]:
         return "bf16-mixed" if self.precision == "bf16-mixed" else "32-true"
+
+    @property
+    def patches_per_bank(self) -> int:
+        # A CPU gains little from a larger batch, and one patch alone is the same to the bit whatever else is fitted.
+        return self.bank_size or (GPU_BANK_SIZE if self.device == "cuda" else 1)
 
     def build(self, callbacks: list[Callback]) -> Trainer:
         return Trainer(

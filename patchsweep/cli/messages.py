@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from patchsweep.errors import first_line, suggestion
 
 UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
-UNKNOWN_OPTION = re.compile(r"Could not find '(.+)/([^/]+)'")
+UNKNOWN_OPTION = re.compile(r"Could not find '([^']+)/([^/']+)'")
 
 
 def explain(error: Exception) -> str:

@@ -3,6 +3,7 @@
 import logging
 import warnings
 
+from huggingface_hub import logging as hub_logging
 from PIL import Image
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
@@ -10,6 +11,7 @@ from pytorch_lightning.utilities.warnings import PossibleUserWarning
 def quieten_libraries() -> None:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    hub_logging.set_verbosity_error()
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", message=".*LeafSpec.*is deprecated")
     # Such an image is refused with a message of ours.

@@ -12,6 +12,8 @@ from patchsweep.errors import InputError, first_line
 MAX_PIXELS = 80_000_000
 # Resizing the shorter side up would turn a thin strip into a huge image.
 MAX_ASPECT_RATIO = 100
+# Each thread may hold an image of the largest size.
+MOST_THREADS = 4
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 
 

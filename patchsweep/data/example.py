@@ -1,17 +1,19 @@
 """One image of a data set, held by reference so that memory does not grow with the set."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from patchsweep.data.decode import read_photo
+from patchsweep.data.decode import MOST_THREADS, read_photo
 
-Preprocess = Callable[[Image.Image], Tensor]
+Preprocess = Callable[[Image.Image], np.ndarray]
 _photo_for_crops = lru_cache(maxsize=32)(read_photo)
 
 
@@ -41,4 +43,6 @@ class Example:
 
 
 def load_batch(examples: Sequence[Example], preprocess: Preprocess) -> Tensor:
-    return torch.stack([preprocess(example.read()) for example in examples])
+    """(N, 3, H, W) in [0, 1]. Pillow releases the interpreter's lock, so threads decode in parallel."""
+    with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS)) as pool:
+        return torch.from_numpy(np.stack(list(pool.map(lambda example: preprocess(example.read()), examples)))) / 255

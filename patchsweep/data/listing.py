@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchsweep.data.decode import pixel_digest
+from patchsweep.data.decode import MOST_THREADS, pixel_digest
 from patchsweep.data.example import Example
 from patchsweep.errors import InputError, some_of
 from patchsweep.hashing import digest
@@ -92,7 +92,7 @@ def _digests(root: Path, names: Sequence[str]) -> list[str]:
             return error
 
     results = []
-    with ThreadPoolExecutor(4) as pool, progress_bar("Checking images", len(names), "image", delay=5) as bar:
+    with ThreadPoolExecutor(MOST_THREADS) as pool, progress_bar("Checking images", len(names), "image", delay=5) as bar:
         for result in pool.map(attempt, names):
             results.append(result)
             bar.update()

@@ -1,14 +1,17 @@
 """The images of each optimiser step."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from patchsweep.data.example import Example, Preprocess, load_batch
 from patchsweep.hashing import random_stream
+
+# Enough images to keep the decoding threads busy, and few enough to keep memory flat.
+DECODED_TOGETHER = 32
 
 
 def training_order(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
@@ -17,18 +20,14 @@ def training_order(examples: Sequence[Example], count: int, seed: int) -> list[E
     return [examples[index] for index in itertools.islice(itertools.chain.from_iterable(passes), count)]
 
 
-class TrainingSteps(LightningDataModule, Dataset):
-    """One epoch is the whole fit: item i is step i's (B, 3, H, W) batch, decoded when it is asked for."""
+class TrainingSteps(LightningDataModule):
+    """One epoch is the whole fit: a (B, 3, H, W) batch for each step."""
 
-    def __init__(self, order: Sequence[Example], batch_size: int, preprocess: Preprocess, workers: int) -> None:
+    def __init__(self, order: Sequence[Example], batch_size: int, preprocess: Preprocess) -> None:
         super().__init__()
-        self.order, self.batch_size, self.preprocess, self.workers = order, batch_size, preprocess, workers
+        self.order, self.batch_size, self.preprocess = order, batch_size, preprocess
 
-    def __len__(self) -> int:
-        return len(self.order) // self.batch_size
-
-    def __getitem__(self, step: int) -> Tensor:
-        return load_batch(self.order[step * self.batch_size : (step + 1) * self.batch_size], self.preprocess)
-
-    def train_dataloader(self) -> DataLoader:
-        return DataLoader(self, batch_size=None, num_workers=self.workers)
+    def train_dataloader(self) -> Iterator[Tensor]:
+        chunk = self.batch_size * math.ceil(DECODED_TOGETHER / self.batch_size)
+        for start in range(0, len(self.order), chunk):
+            yield from load_batch(self.order[start : start + chunk], self.preprocess).split(self.batch_size)

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import replace
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PositiveInt
 
@@ -48,8 +48,8 @@ class Grid(Schema):
         """Each cell with the distribution of its placements, the as-in-training cell first."""
         angles = [angle + 0.0 for angle in self.rotation]  # -0.0 would be a second name for 0.0.
         if self.joint:
-            product = itertools.product(angles or [None], self.scale or [None], self.location or [None])
-            cells = [Cell(*values) for values in product]
+            axes: list[Any] = [axis or [None] for axis in (angles, self.scale, self.location)]
+            cells = [Cell(*values) for values in itertools.product(*axes)]
         else:
             cells = [Cell(rotation=angle) for angle in angles] + [Cell(scale=scale) for scale in self.scale]
             cells += [Cell(location=location) for location in self.location]

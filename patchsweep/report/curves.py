@@ -1,6 +1,7 @@
 """Rates with their intervals, and training curves."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -10,7 +11,7 @@ from patchsweep.report.plotting import COLOURS, MARKERS, ROTATION, Axis, Drawing
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 
-CONTROL_LINES = {"grey": ":", "noise": "--"}
+CONTROL_LINES: dict[str, Any] = {"grey": ":", "noise": "--"}
 ROWS_PER_FIGURE = 20
 
 

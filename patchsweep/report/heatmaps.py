@@ -46,7 +46,7 @@ def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
         figure = new_figure(0.5 + 2.3 * down)
         for number, (job, title, rates, x, y) in enumerate(page, 1):
             table = rates.pivot(index=y.column, columns=x.column, values="value").sort_index(ascending=False)
-            trained = np.outer(*([a.was_trained(job, v) for v in vs] for a, vs in [(y, table.index), (x, table)]))
+            trained = np.outer([y.was_trained(job, v) for v in table.index], [x.was_trained(job, v) for v in table])
             axes = figure.add_subplot(down, across, number)
             image = _draw(axes, table.to_numpy(), trained, list(map(x.tick, table)), list(map(y.tick, table.index)))
             axes.set(xlabel=f"Test {x.name}", ylabel=f"Test {y.name}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -12,7 +12,7 @@ from patchsweep.report.sweep import Job
 T = TypeVar("T")
 # The width of a journal's text block, in inches.
 WIDTH = 7.0
-STYLE = {
+STYLE: dict[Any, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 9.5,
     "axes.spines.top": False,

@@ -14,7 +14,7 @@ from patchsweep.evaluation.summary import summarise
 from patchsweep.files import read_json
 
 # Keys that change no result, and so never tell jobs apart.
-INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar", "trainer.workers")
+INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar")
 LONGEST_LABEL = 32
 
 

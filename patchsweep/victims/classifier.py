@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from PIL import Image
 from timm.data import create_transform
@@ -32,9 +33,9 @@ class Preprocessing:
     def _resize_and_crop(self) -> nn.Module:
         return create_transform(**asdict(self), normalize=False)
 
-    def __call__(self, image: Image.Image) -> Tensor:
-        """Resize and crop to (3, H, W) in [0, 1]. Normalising is left to the classifier, after the patch."""
-        return self._resize_and_crop(image) / 255
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        """Resize and crop to (3, H, W) bytes. Normalising is left to the classifier, after the patch."""
+        return self._resize_and_crop(image).numpy()
 
 
 class Classifier(nn.Module):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.fx.experimental.optimization import fuse
 
 from patchsweep.errors import InputError, first_line
-from patchsweep.victims.stem import speed_up_stem
+from patchsweep.victims.frozen_conv import freeze_convolutions
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ def prepare(model: nn.Module, input_size: tuple[int, int, int]) -> nn.Module:
     if not expected.isfinite().all():
         raise InputError("The victim's outputs are not finite, so its weights are damaged. Check victim.checkpoint.")
 
-    prepared = speed_up_stem(_fold_batch_norm(copy.deepcopy(plain))).requires_grad_(False)
-    prepared.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    prepared = freeze_convolutions(_fold_batch_norm(copy.deepcopy(plain))).requires_grad_(False)
+    prepared.to(memory_format=torch.channels_last)
     actual = prepared(probe.contiguous(memory_format=torch.channels_last))
     if (actual - expected).abs().max() <= 1e-4 * expected.abs().max():
         return prepared

@@ -1,9 +1,12 @@
 """Any timm classifier, with the hub's weights or the user's own."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 import timm
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError
 from pydantic import Field, PositiveFloat
 from timm.data import infer_imagenet_subset, resolve_model_data_config
 from timm.models import parse_model_name, split_model_name_tag
@@ -60,12 +63,21 @@ def _check_name(name: str) -> None:
 
 def _pretrained(name: str) -> nn.Module:
     try:
+        _reach_hub(name)
         return timm.create_model(name, pretrained=True)
     except Exception as error:  # The hub client's errors share no base class with its HTTP library's.
         raise InputError(
             f"Cannot get the weights of {name} from the model hub ({first_line(error)[:160]}).\n"
             "Check the connection to huggingface.co, or give weights on disk with victim.checkpoint=."
         ) from error
+
+
+def _reach_hub(name: str) -> None:
+    """One request for weights that are not cached: the download itself retries for a minute before it gives up."""
+    config = None if ":" in name else timm.get_pretrained_cfg(name)
+    if config and config.hf_hub_id and not try_to_load_from_cache(config.hf_hub_id, "model.safetensors"):
+        with suppress(HfHubHTTPError):  # The hub answered, and timm knows other file names to try.
+            get_hf_file_metadata(hf_hub_url(config.hf_hub_id, "model.safetensors"))
 
 
 def _preprocessing(settings: TimmVictim, model: nn.Module) -> Preprocessing:

@@ -1,0 +1,47 @@
+"""Jobs built from the program's own configs, so that the benchmarks time the code that users run."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+from hydra import compose, initialize_config_module
+
+from patchsweep.attacks.base import Candidate
+from patchsweep.cli.arguments import for_hydra
+from patchsweep.cli.planning import plain
+from patchsweep.cli.quiet import quieten_libraries
+from patchsweep.evaluation.evaluator import Evaluator
+from patchsweep.evaluation.grid import Cell
+from patchsweep.tasks.evaluate import Evaluation
+
+
+def photographs(folder: str) -> list[str]:
+    """800 photographs to train on and 200 others to test on."""
+    split = ["data.max_images=1000", "data.test_fraction=0.2", "data.validation_fraction=0"]
+    return ["data=folder", f"data.root={folder}", "data.labels=false", *split]
+
+
+@contextmanager
+def fresh_job(*overrides: str) -> Iterator[Evaluation]:
+    """A checked job with an empty store."""
+    quieten_libraries()
+    with tempfile.TemporaryDirectory() as store:
+        with initialize_config_module("patchsweep.conf", version_base="1.3"):
+            fixed = [f"store={store}", "trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
+            config = plain(compose("config", for_hydra([*fixed, *overrides])))
+        yield Evaluation.checked(config)
+
+
+def timed_fit(job: Evaluation) -> tuple[list[Candidate], float]:
+    started = time.perf_counter()
+    candidates = job.settings.attack.propose(job.bench, job.targets)
+    return candidates, time.perf_counter() - started
+
+
+def success(job: Evaluation, candidate: Candidate) -> float:
+    """On the test images, placed as in training."""
+    evaluator = Evaluator(job.bench.victim, job.settings.defense, {Cell(): job.bench.support}, job.settings.seed, 16)
+    records = pa.concat_tables(evaluator.records(job.splits.test, [candidate])).to_pandas()
+    return float(records.success[records.eligible].mean())

@@ -1,0 +1,47 @@
+"""Peak memory of the whole command, training on and testing 1,000 and 10,000 images."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+
+
+def write_images(folder: Path, count: int, seed: int) -> None:
+    folder.mkdir()
+    for number, blocks in enumerate(np.random.default_rng(seed).integers(0, 256, (count, 8, 8, 3), dtype=np.uint8)):
+        Image.fromarray(blocks).resize((320, 256)).save(folder / f"{number}.jpg")
+
+
+def peak_megabytes(count: int) -> float:
+    """A small victim at the usual 224 px: it is quick, and does not hide the data's memory behind its own."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_images(folder / "train", count, seed=0)
+        write_images(folder / "test", count, seed=1)
+        torch.save(timm.create_model("test_resnet").state_dict(), folder / "weights.pt")
+        overrides = [
+            *("victim.name=test_resnet", "victim.checkpoint=weights.pt", "victim.input_size=224", "data=folder"),
+            *("data.root=train", "data.test_root=test", "data.test_fraction=0", "data.validation_fraction=0"),
+            *(f"attack.steps={count // 8}", "attack.batch_size=8", f"test.images={count}", "test=as_trained"),
+            *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false"),
+        ]
+        process = subprocess.Popen([sys.executable, "-m", "patchsweep", *overrides], cwd=folder)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The run failed")
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def main() -> None:
+    small, large = peak_megabytes(1_000), peak_megabytes(10_000)
+    print(f"Peak memory: {small:.0f} MB for 1,000 images, {large:.0f} MB for 10,000, ratio {large / small:.2f}")
+
+
+if __name__ == "__main__":
+    main()
