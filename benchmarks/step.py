@@ -1,6 +1,5 @@
 """A training step on the prepared victim against the same step on the model as timm gives it."""
 
-import copy
 import statistics
 import sys
 import time
@@ -15,8 +14,8 @@ from torch import Tensor, nn
 from benchmarks.common import fresh_job, timed_fit
 from patchsweep.victims.classifier import Classifier
 
-# The 48 timed steps of a fit span three whole rounds of decoding.
-ROUNDS, STEPS = 3, 52
+# Short fits in turn, so that a drift in the machine's speed hits all alike. A fit's 16 timed steps span one decoding.
+ROUNDS, STEPS = 10, 20
 
 
 class Timed(nn.Module):
@@ -51,7 +50,7 @@ class Timed(nn.Module):
 def main(names: list[str]) -> None:
     for name in names:
         plain = timm.create_model(f"{name}.tv_in1k", pretrained=True).eval()
-        models = {"unprepared": plain, "frozen only": copy.deepcopy(plain).requires_grad_(False), "prepared": None}
+        models = {"unprepared": plain, "prepared": None}
         steps = defaultdict(list)
         for _ in range(ROUNDS):
             for label, model in models.items():

@@ -18,15 +18,15 @@ from patchsweep.tasks.evaluate import Evaluation
 
 GOAL = 0.8
 # ART is stopped at this multiple of our time, which makes the ratio a lower bound.
-CAP = 6
-IMAGES_BETWEEN_CHECKS = 160
+CAP = 5.5
+IMAGES_BETWEEN_CHECKS = 400
 # Optimiser, learning rate and batch size. The first is ART's default.
-ART_SETTINGS = [("Adam", 5.0, 16), ("Adam", 0.5, 8), ("Adam", 0.1, 2), ("Adam", 0.03, 2), ("pgd", 0.03, 2)]
+ART_SETTINGS = [("Adam", 5.0, 16), ("Adam", 0.5, 8), ("Adam", 0.1, 2), ("pgd", 0.03, 2)]
 
 
 def our_time(data: list[str]) -> float:
     """The rate decays over a fit, so each budget is a fit of its own."""
-    for steps in (100, 150, 200, 300, 400, 600, 800):
+    for steps in (200, 300, 400, 600, 800):
         with fresh_job(*data, f"attack.steps={steps}") as job:
             [candidate], seconds = timed_fit(job)
             rate = success(job, candidate)

@@ -43,7 +43,7 @@ def test_the_prepared_model_computes_what_the_plain_one_does(name):
         assert not any(isinstance(module, nn.BatchNorm2d) for module in prepared.modules())
 
 
-@pytest.mark.parametrize(("kernel", "stride"), [(3, 2), (7, 2), (11, 2), (1, 1), (3, 1), (5, 1)])
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 2), (5, 2), (3, 2), (7, 2), (11, 2), (1, 1), (3, 1), (5, 1)])
 @pytest.mark.parametrize("size", [(16, 16), (17, 22), (22, 15)])
 def test_a_frozen_convolutions_gradient_is_autograds(kernel, stride, size):
     torch.manual_seed(0)

@@ -45,4 +45,5 @@ class Example:
 def load_batch(examples: Sequence[Example], preprocess: Preprocess) -> Tensor:
     """(N, 3, H, W) in [0, 1]. Pillow releases the interpreter's lock, so threads decode in parallel."""
     with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS)) as pool:
-        return torch.from_numpy(np.stack(list(pool.map(lambda example: preprocess(example.read()), examples)))) / 255
+        pixels = np.stack(list(pool.map(lambda example: preprocess(example.read()), examples)))
+    return torch.from_numpy(pixels).float().div_(255)

@@ -4,11 +4,17 @@ PyTorch lays a convolution's weights out for oneDNN anew in every pass, which is
 Here that happens once, for the forward pass and for the input gradient, which is a convolution too.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+# The operators that torch.compile itself uses for frozen weights.
+ONEDNN = torch.ops.mkldnn
+NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
+Weight = Callable[[], Tensor]
 
 
 def freeze_convolutions(model: nn.Module) -> nn.Module:
@@ -24,8 +30,7 @@ def _is_suitable(conv: nn.Conv2d) -> bool:
     radius = conv.kernel_size[0] // 2
     centred = conv.kernel_size == (2 * radius + 1,) * 2 and conv.padding == (radius, radius)
     plain = (conv.groups, conv.dilation, conv.padding_mode) == (1, (1, 1), "zeros")
-    is_stem = conv.stride == (2, 2) and conv.in_channels == 3 and radius % 2 == 1
-    return centred and plain and (conv.stride == (1, 1) or is_stem)
+    return centred and plain and conv.stride in [(1, 1), (2, 2)]
 
 
 class FrozenConv(nn.Module):
@@ -33,52 +38,65 @@ class FrozenConv(nn.Module):
 
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
-        self.conv = conv
-        self._packed: dict[tuple[bool, torch.dtype], tuple[Tensor, Tensor | None]] = {}
+        self.conv, self.radius, self.stride = conv, conv.kernel_size[0] // 2, conv.stride[0]
+        self._packed: dict[tuple[str, torch.dtype], Tensor] = {}
 
     def forward(self, images: Tensor) -> Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else images.dtype
-        if images.is_cpu and (dtype == torch.float32 or (dtype == torch.bfloat16 and _has_bfloat16())):
-            return _Convolve.apply(images.to(dtype), self)
-        return self.conv(images)
+        has_kernel = dtype == torch.float32 or (dtype == torch.bfloat16 and ONEDNN._is_mkldnn_bf16_supported())
+        if not (images.is_cpu and has_kernel):
+            return self.conv(images)
+        return _Convolve.apply(images.to(dtype), self)
 
-    def run(self, inputs: Tensor, *, backward: bool) -> Tensor:
-        size, step = self.conv.kernel_size[0], self.conv.stride[0]
-        padding, stride = (((size + 1) // 4 if step == 2 else size // 2), 1) if backward else (size // 2, step)
+    def output(self, images: Tensor) -> Tensor:
+        bias = None if self.conv.bias is None else self.conv.bias.to(images.dtype)
+        return self._convolve("forward", images, lambda: self.conv.weight, bias, self.radius, self.stride)
+
+    def input_gradient(self, gradient: Tensor, height: int, width: int) -> Tensor:
+        if self.stride == 1:
+            return self._convolve("backward", gradient, self._flipped, None, self.radius, 1)
+        if self.conv.in_channels == 3 and self.radius % 2 == 1:
+            blocks = self._convolve("backward", gradient, self._by_block, None, (self.radius + 1) // 2, 1)
+            return functional.pixel_shuffle(blocks.contiguous(), 2)[..., 2 : 2 + height, 2 : 2 + width]
+        geometry = ([self.radius] * 2, [1 - height % 2, 1 - width % 2], [2, 2], [1, 1], 1)
+        packed = self._pack(
+            "backward", ONEDNN._reorder_convolution_transpose_weight, gradient, lambda: self.conv.weight, geometry
+        )
+        return ONEDNN._convolution_transpose_pointwise(
+            _channels_last(gradient), packed, None, *geometry, *NO_ACTIVATION
+        )
+
+    def _convolve(
+        self, name: str, inputs: Tensor, weight: Weight, bias: Tensor | None, padding: int, stride: int
+    ) -> Tensor:
         geometry = ([padding] * 2, [stride] * 2, [1, 1], 1)
-        if (key := (backward, inputs.dtype)) not in self._packed:
-            weight, bias = (self._backward_weight(), None) if backward else (self.conv.weight, self.conv.bias)
-            weight = weight.detach().to(inputs.dtype).contiguous(memory_format=torch.channels_last)
-            packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(inputs.shape))
-            self._packed[key] = packed, None if bias is None else bias.detach().to(inputs.dtype)
-        inputs = inputs.contiguous(memory_format=torch.channels_last)
-        return torch.ops.mkldnn._convolution_pointwise(inputs, *self._packed[key], *geometry, "none", [], "")
+        packed = self._pack(name, ONEDNN._reorder_convolution_weight, inputs, weight, geometry)
+        return ONEDNN._convolution_pointwise(_channels_last(inputs), packed, bias, *geometry, *NO_ACTIVATION)
 
-    def _backward_weight(self) -> Tensor:
-        """At stride 2, one output channel per colour and place in a 2 × 2 block of pixels.
+    def _pack(self, name: str, reorder: Any, inputs: Tensor, weight: Weight, geometry: tuple) -> Tensor:
+        if (key := (name, inputs.dtype)) not in self._packed:
+            self._packed[key] = reorder(_channels_last(weight().detach().to(inputs.dtype)), *geometry, [*inputs.shape])
+        return self._packed[key]
 
-        Twelve channels also fill the CPU's vector lanes far better than three.
-        """
-        flipped = self.conv.weight.flip(2, 3)
-        if self.conv.stride == (2, 2):
-            taps = functional.pixel_unshuffle(functional.pad(flipped, (0, 1, 0, 1)), 2)
-            flipped = taps.unflatten(1, (-1, 4)).flip(2).flatten(1, 2)
-        return flipped.transpose(0, 1)
+    def _flipped(self) -> Tensor:
+        return self.conv.weight.flip(2, 3).transpose(0, 1)
+
+    def _by_block(self) -> Tensor:
+        """One output per colour and place in a 2 × 2 block: twelve channels fill the CPU's lanes better than three."""
+        taps = functional.pixel_unshuffle(functional.pad(self.conv.weight.flip(2, 3), (0, 1, 0, 1)), 2)
+        return taps.unflatten(1, (-1, 4)).flip(2).flatten(1, 2).transpose(0, 1)
 
 
-def _has_bfloat16() -> bool:
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last)
 
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, images: Tensor, layer: FrozenConv) -> Tensor:
         context.layer, context.size = layer, images.shape[-2:]
-        return layer.run(images, backward=False)
+        return layer.output(images)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        gradient, (height, width) = context.layer.run(gradient, backward=True), context.size
-        if context.layer.conv.stride == (2, 2):
-            gradient = functional.pixel_shuffle(gradient, 2)[..., 2 : 2 + height, 2 : 2 + width]
-        return gradient, None
+        return context.layer.input_gradient(gradient, *context.size), None

@@ -2,9 +2,10 @@
 
 import copy
 import logging
+from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.fx.experimental.optimization import fuse
 
 from patchsweep.errors import InputError, first_line
@@ -40,7 +41,24 @@ def _fold_batch_norm(model: nn.Module) -> nn.Module:
     if not any(type(module) is nn.BatchNorm2d for module in model.modules()):
         return model
     try:
-        return fuse(model, inplace=True)
+        folded = fuse(model, inplace=True)
     except Exception as error:  # Tracing fails in many ways on a forward pass that branches on its input.
         log.info("The victim's BatchNorm layers stay unfolded: %s", first_line(error))
         return model
+    return _pool_before_relu(folded)
+
+
+def _pool_before_relu(model: Any) -> nn.Module:
+    """ReLU and max-pooling commute, and after the pool a ReLU has a quarter of the values to visit."""
+
+    def is_a(node: fx.Node, kind: type) -> bool:
+        return node.op == "call_module" and type(model.get_submodule(node.target)) is kind
+
+    for relu in [node for node in model.graph.nodes if is_a(node, nn.ReLU) and len(node.users) == 1]:
+        [pool], [source] = relu.users, relu.args
+        if is_a(pool, nn.MaxPool2d) and len(source.users) == 1:
+            pool.replace_all_uses_with(relu)
+            pool.args, relu.args = (source,), (pool,)
+            pool.append(relu)
+    model.recompile()
+    return model
