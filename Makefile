@@ -2,10 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := $(BIN)/python -m patchsweep
 
-.PHONY: help setup demo test lint bench
+STUDIES := scale-from scale-up-to rotation joint location transparency obtrusiveness
+IMAGES = $(if $(IMAGENET),data=imagenet "data.root=$(IMAGENET)",$(if $(DATA),data=folder "data.root=$(DATA)"))
+
+.PHONY: help setup demo test lint bench scale scale-small $(STUDIES) $(STUDIES:=-small)
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@echo
+	@echo "A study needs IMAGENET=folder or DATA=folder, and has the paper's size: ResNet-50, 100 classes, 512 images."
+	@echo "Add -small to its name for a size that two cores manage (make rotation-small); that needs no images."
+	@echo "ARGS adds overrides, as in: make rotation DATA=my/images ARGS='victim.name=resnet34'"
 
 setup: .venv/installed ## Build the environment in .venv
 
@@ -35,3 +42,20 @@ bench: .venv/bench-installed ## Run the benchmarks on the photographs in DATA=fo
 	$(BIN)/python -m benchmarks.success "$(DATA)"
 	$(BIN)/python -m benchmarks.versus_art "$(DATA)"
 	$(BIN)/python -m benchmarks.memory
+
+scale: scale-from scale-up-to ## Figure 3, both variants
+scale-small: scale-from-small scale-up-to-small
+scale-from: ## Figure 3: train on scales from s to 0.5
+scale-up-to: ## Figure 3: train on scales from 0.05 to s
+rotation: ## Figure 4: train on angles within a range, test around the circle
+joint: ## Angle and scale together
+location: ## Figure 8: train and test at the most salient, a random and the least salient place
+transparency: ## Figures 5 to 7: translucent patches under the paper's schedule
+obtrusiveness: ## Figures 6 and 7 as a curve: translucent patches at several budgets
+
+$(STUDIES): setup
+	$(if $(IMAGES),,$(error The paper's size needs images: add IMAGENET=folder or DATA=folder, or run make $@-small))
+	$(RUN) experiment=$(subst -,_,$@) $(IMAGES) $(ARGS)
+
+$(STUDIES:=-small): setup
+	$(RUN) experiment=$(subst -,_,$@) $(IMAGES) $(ARGS)

@@ -42,6 +42,8 @@ def timed_fit(job: Evaluation) -> tuple[list[Candidate], float]:
 
 def success(job: Evaluation, candidate: Candidate) -> float:
     """On the test images, placed as in training."""
-    evaluator = Evaluator(job.bench.victim, job.settings.defense, {Cell(): job.bench.support}, job.settings.seed, 16)
+    evaluator = Evaluator(
+        job.bench.victim, job.settings.defense, {Cell(): job.bench.support}, job.settings.seed, 16, job.bench.store
+    )
     records = pa.concat_tables(evaluator.records(job.splits.test, [candidate])).to_pandas()
     return float(records.success[records.eligible].mean())

@@ -11,6 +11,7 @@ defaults:
   - trainer: default
   - logger: wandb
   - program
+  - experiment: null
 
 task: evaluate
 seed: 0

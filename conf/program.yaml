@@ -4,7 +4,7 @@ hydra:
     # The microseconds keep two commands that start together out of each other's folder.
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:
-    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+    dir: ${hydra.run.dir}
   job:
     name: patchsweep
   callbacks:
@@ -35,6 +35,8 @@ hydra:
         patchsweep data=folder data.root=my/images            your images
         patchsweep victim.name=resnet34 victim.checkpoint=my.pt
         patchsweep 'target.classes=[859,banana]'              indices, names or WordNet ids
+        patchsweep attack=file attack.path=patch.png target.classes=banana
+        patchsweep experiment=rotation_small                  a study of the paper, scaled down
         patchsweep task=report 'report.runs=[first,second]'   one report from earlier sweeps
 
       A run writes report.html, summary.csv and figures under outputs/. Nothing is uploaded

@@ -1,5 +1,6 @@
 """K targeted patches, optimised side by side under Expectation over Transformation (Athalye et al., 2018)."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -16,17 +17,19 @@ from patchsweep.geometry.patch import outline
 from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, Placements, place
 from patchsweep.geometry.ranges import Shape, Support
 from patchsweep.geometry.render import render
+from patchsweep.geometry.salient import relocate
 from patchsweep.hashing import random_stream
 from patchsweep.schema import Schema
 from patchsweep.victims.classifier import Classifier
 
 ADAM_RATE, PAPER_RATE = 0.1, 5.0
+Steps = Annotated[int, Field(gt=0, le=1_000_000)]
 
 
 class Optimiser(Schema):
     """The keys of an attack that say how its patches are optimised."""
 
-    steps: Annotated[int, Field(gt=0, le=1_000_000)]
+    steps: Steps
     batch_size: Annotated[int, Field(gt=0, le=1024)]
     optimizer: Literal["adam", "sgd"]
     learning_rate: PositiveFloat | None
@@ -47,46 +50,57 @@ class PatchBank(LightningModule):
     """The goals share their images, shape and size. Each has its own placements, loss and gradient."""
 
     targets: Tensor
-    opacity: Tensor
+    outline: Tensor
+    normalises_gradient = True
 
     def __init__(self, victim: Classifier, goals: Sequence[Goal], settings: Optimiser, seed: int) -> None:
         super().__init__()
         self.victim, self.goals, self.settings = victim, goals, settings
         size = goals[0].size
         self.colour = nn.Parameter(torch.full((len(goals), 3, size, size), 0.5))
-        self.register_buffer("opacity", outline(goals[0].shape, size).repeat(len(goals), 1, 1, 1))
+        self.register_buffer("outline", outline(goals[0].shape, size).repeat(len(goals), 1, 1, 1))
         self.register_buffer("targets", torch.tensor([goal.target for goal in goals]))
         self.streams = [random_stream(seed, "training placements", goal.target) for goal in goals]
         self.curves: dict[str, Tensor] = {}
+        self.strict_loading = False
 
     def forward(self) -> Tensor:
         """The (K, 4, S, S) RGBA patches."""
-        return torch.cat([self.colour, self.opacity], dim=1)
+        return torch.cat([self.colour, self.opacity()], dim=1)
 
-    def training_step(self, images: Tensor, step: int) -> Tensor:
-        count, batch = len(self.goals), len(images)
+    def opacity(self) -> Tensor:
+        return self.outline
+
+    def penalty(self) -> Tensor | float:
+        """What is added to each patch's cross-entropy."""
+        return 0
+
+    def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
+        """`batch` holds the images, and their saliency maps if the location needs them."""
+        images, count = batch[0], len(self.goals)
         with torch.autocast(self.device.type, enabled=False):
-            patches = self()[:, None].expand(-1, batch, -1, -1, -1).flatten(0, 1)
+            patches = self()[:, None].expand(-1, len(images), -1, -1, -1).flatten(0, 1)
             copies = images.expand(count, *images.shape).flatten(0, 1)
-            patched = render(copies, patches, self._draw_placements(images))
-        logits, targets = self.victim(patched).float(), self.targets.repeat_interleave(batch)
-        losses = functional.cross_entropy(logits, targets, reduction="none").view(count, batch).mean(dim=1)
+            patched = render(copies, patches, self._draw_placements(*batch))
+        logits, targets = self.victim(patched).float(), self.targets.repeat_interleave(len(images))
+        losses = functional.cross_entropy(logits, targets, reduction="none").view(count, -1).mean(dim=1)
         if not losses.isfinite().all():
-            raise FloatingPointError(f"The loss is not finite at step {step}, so no patch was stored.")
-        self.record(step, loss=losses, success=(logits.argmax(dim=1) == targets).view(count, batch).float().mean(dim=1))
+            raise FloatingPointError(f"The loss is not finite at step {self.global_step}, so no patch was stored.")
+        self.record(loss=losses, success=(logits.argmax(dim=1) == targets).view(count, -1).float().mean(dim=1))
         # A sum, so that a patch's gradient does not depend on how many others share the bank.
-        return losses.sum()
+        return (losses + self.penalty()).sum()
 
-    def _draw_placements(self, images: Tensor) -> Placements:
+    def _draw_placements(self, images: Tensor, saliency: Tensor | None = None) -> Placements:
         placements = []
         for goal, stream in zip(self.goals, self.streams, strict=True):
             draws = torch.from_numpy(stream.random((len(images), DRAWS_PER_PLACEMENT)))
-            placements.append(place(draws, goal.support, goal.shape, images.shape[-2:]))
+            drawn = place(draws, goal.support, goal.shape, images.shape[-2:])
+            placements.append(relocate(drawn, goal.support.location, goal.shape, saliency))
         return Placements.join(placements)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Gradient norms differ widely between batches, and a few large ones would drown the rest in Adam's averages.
-        if self.settings.optimizer == "adam":
+        if self.settings.optimizer == "adam" and self.normalises_gradient:
             gradients = [parameter.grad for parameter in self.parameters(recurse=False) if parameter.grad is not None]
             norms = torch.cat(gradients, dim=1).flatten(1).norm(dim=1).clamp(min=1e-12)
             for gradient in gradients:
@@ -95,7 +109,11 @@ class PatchBank(LightningModule):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         with torch.no_grad():
-            self.colour.clamp_(0, 1)
+            for parameter in self.parameters(recurse=False):
+                parameter.clamp_(0, 1)
+
+    def on_train_start(self) -> None:
+        self.curves = {name: curve.to(self.device) for name, curve in self.curves.items()}
 
     def on_train_end(self) -> None:
         if not self().isfinite().all():
@@ -107,16 +125,26 @@ class PatchBank(LightningModule):
         if settings.optimizer == "sgd":
             return torch.optim.SGD(learned, settings.learning_rate or PAPER_RATE)
         rate = settings.learning_rate or ADAM_RATE
-        optimizer = torch.optim.Adam(learned, rate, betas=(settings.momentum, 0.99))
+        optimizer = torch.optim.Adam(learned, rate, betas=(settings.momentum, 0.99), fused=True)
         decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.steps, rate / 50)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
-    def record(self, step: int, **values: Tensor) -> None:
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"] = {name: value.detach() for name, value in self.named_parameters(recurse=False)}
+        checkpoint["curves"] = self.curves
+        checkpoint["streams"] = json.dumps([stream.bit_generator.state for stream in self.streams])
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.curves = checkpoint["curves"]
+        for stream, state in zip(self.streams, json.loads(checkpoint["streams"]), strict=True):
+            stream.bit_generator.state = state
+
+    def record(self, **values: Tensor) -> None:
         """Keep one value per patch for the training curves."""
         for name, value in values.items():
             if name not in self.curves:
                 self.curves[name] = value.new_zeros(self.settings.steps, len(self.goals))
-            self.curves[name][step] = value.detach()
+            self.curves[name][self.global_step] = value.detach()
 
     def history(self, member: int) -> pd.DataFrame:
         curves = {name: curve[:, member].cpu().numpy() for name, curve in self.curves.items()}

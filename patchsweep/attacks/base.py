@@ -13,6 +13,7 @@ from patchsweep.data.example import Example
 from patchsweep.geometry.patch import Patch
 from patchsweep.geometry.ranges import Shape, Support
 from patchsweep.schema import Schema
+from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
 
 
@@ -30,12 +31,17 @@ class Workbench:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A patch to be tested on one target. `kind` fills the records' `patch` column."""
+    """A patch to be tested on one target. `kind` fills the records' `patch` column.
+
+    `scale_factor` multiplies every test scale, for a control that stands in for a larger patch.
+    """
 
     kind: str
     target: int
     patch: Patch
     history: pd.DataFrame | None = None
+    obtrusiveness: float | None = None
+    scale_factor: float = 1
 
 
 class Attack(Schema):
@@ -44,11 +50,17 @@ class Attack(Schema):
     is_fitted: ClassVar[bool] = True
 
     name: str
-    shape: Shape
 
-    def default_targets(self) -> list[int | str]:
+    @abstractmethod
+    def patch_shape(self) -> Shape: ...
+
+    def default_targets(self, classes: Classes) -> list[int | str]:
         return ["toaster"]
 
     @abstractmethod
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
-        """One candidate of kind `trained` per target."""
+        """One candidate of kind `trained` per target, and any controls that have to be fitted."""
+
+    def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
+        """Warnings for the terminal and the report."""
+        return []

@@ -8,16 +8,24 @@ from pydantic import Field
 from patchsweep.attacks.bank import Goal, Optimiser
 from patchsweep.attacks.base import Attack, Candidate, Workbench
 from patchsweep.attacks.fitting import fit_patches
+from patchsweep.geometry.patch import MAX_SIDE
+from patchsweep.geometry.ranges import Shape
 
 MIN_SIZE = 4
 
 
 class EotAttack(Attack, Optimiser):
-    size: Annotated[int, Field(ge=MIN_SIZE, le=2048)] | None
+    shape: Shape
+    size: Annotated[int, Field(ge=MIN_SIZE, le=MAX_SIDE)] | None
+
+    def patch_shape(self) -> Shape:
+        return self.shape
 
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
-        optimiser = Optimiser(**self.model_dump(include=set(Optimiser.model_fields)))
-        return fit_patches(bench, self.goals(bench, targets), optimiser)
+        return fit_patches(bench, self.goals(bench, targets), self.optimiser())
+
+    def optimiser(self) -> Optimiser:
+        return Optimiser(**self.model_dump(include=set(Optimiser.model_fields)))
 
     def goals(self, bench: Workbench, targets: Sequence[int]) -> list[Goal]:
         middle_scale = sum(bench.support.scale) / 2

@@ -7,15 +7,19 @@ from typing import Any
 
 import pandas as pd
 from pytorch_lightning import Callback
+from torch import Tensor
 from tqdm import tqdm
 
 from patchsweep.attacks.bank import Goal, Optimiser, PatchBank
 from patchsweep.attacks.base import Candidate, Workbench
+from patchsweep.attacks.checkpoints import Checkpoints
+from patchsweep.data.example import Example, load_batch
 from patchsweep.data.steps import TrainingSteps, training_order
 from patchsweep.geometry.patch import Patch, to_bytes
 from patchsweep.hashing import digest
 from patchsweep.progress import progress_bar
 from patchsweep.store import Entry, locked
+from patchsweep.victims.saliency import stored_saliency
 
 log = logging.getLogger(__name__)
 # Raise this with any change to the code that alters a fitted patch, so that the old ones are not reused.
@@ -28,19 +32,24 @@ def fit_patches(
 ) -> list[Candidate]:
     """One candidate per goal, read back from the store so that a first run and a repeat test the same bytes."""
     order = training_order(bench.examples, settings.steps * settings.batch_size, bench.seed)
+    salient = bench.support.location != "random"
     recipe = {
         "method": METHOD_VERSION,
         "optimiser": settings.model_dump(mode="json"),
         "seed": bench.seed,
         "precision": bench.trainer.arithmetic,
         "victim": bench.victim.fingerprint,
-        "images": digest([example.identity for example in order]),
+        "images": digest([(example.identity, example.label) if salient else example.identity for example in order]),
     }
     entries = {goal: Entry(bench.store, "patches", recipe | asdict(goal)) for goal in goals}
     missing = [goal for goal in goals if not entries[goal].is_intact()]
     log.info("Patches: %d from the store, %d to fit", len(goals) - len(missing), len(missing))
 
-    steps = TrainingSteps(order, settings.batch_size, bench.victim.preprocessing)
+    def load(examples: Sequence[Example]) -> list[Tensor]:
+        images = load_batch(examples, bench.victim.preprocessing)
+        return [images, stored_saliency(bench.victim, bench.store, examples, images)] if salient else [images]
+
+    steps = TrainingSteps(order, settings.batch_size, load)
     show = bench.trainer.enable_progress_bar and bool(missing)
     with progress_bar("Fitting", len(missing) * len(order), "image", show=show) as bar:
         for members in _banks(missing, bench.trainer.patches_per_bank):
@@ -48,8 +57,7 @@ def fit_patches(
                 # Another process may have fitted some while this one waited for the lock.
                 if still_missing := [goal for goal in members if not entries[goal].is_intact()]:
                     bank = make_bank(bench.victim, still_missing, settings, bench.seed)
-                    bench.trainer.build([_Progress(bar)]).fit(bank, datamodule=steps)
-                    _store(bank, entries, bench)
+                    _fit(bank, steps, [entries[goal] for goal in still_missing], bench, bar)
     return [_load(goal, entries[goal]) for goal in goals]
 
 
@@ -59,7 +67,18 @@ def _banks(goals: Sequence[Goal], bank_size: int) -> Iterator[list[Goal]]:
         yield from (alike[start : start + bank_size] for start in range(0, len(alike), bank_size))
 
 
-def _store(bank: PatchBank, entries: dict[Goal, Entry], bench: Workbench) -> None:
+def _fit(bank: PatchBank, steps: TrainingSteps, entries: list[Entry], bench: Workbench, bar: tqdm) -> None:
+    checkpoint = entries[0].folder.with_name(f"{digest([entry.recipe for entry in entries])[:32]}.ckpt")
+    saving = Checkpoints(checkpoint, bench.trainer.checkpoint_seconds, bank.settings.steps)
+    trainer = bench.trainer.build([_Progress(bar), saving])
+    trainer.fit(bank, datamodule=steps, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
+    if trainer.global_step != bank.settings.steps:
+        raise RuntimeError(f"The fit stopped after {trainer.global_step} steps, so no patch was stored.")
+    _store(bank, entries, bench)
+    checkpoint.unlink(missing_ok=True)
+
+
+def _store(bank: PatchBank, entries: list[Entry], bench: Workbench) -> None:
     for member, (goal, pixels) in enumerate(zip(bank.goals, to_bytes(bank()), strict=True)):
         about = {
             "target": goal.target,
@@ -69,13 +88,13 @@ def _store(bank: PatchBank, entries: dict[Goal, Entry], bench: Workbench) -> Non
             "precision": bench.trainer.arithmetic,
             **asdict(goal.support),
         }
-        with entries[goal].writing() as folder:
+        with entries[member].writing() as folder:
             Patch(pixels, goal.shape, about).save(folder / "patch.png")
             bank.history(member).to_parquet(folder / "history.parquet")
 
 
 def _load(goal: Goal, entry: Entry) -> Candidate:
-    patch = Patch.load(entry.folder / "patch.png")
+    patch = Patch.load(entry.folder / "patch.png", allow_transparent=True)
     return Candidate("trained", goal.target, patch, pd.read_parquet(entry.folder / "history.parquet"))
 
 
@@ -83,8 +102,11 @@ class _Progress(Callback):
     def __init__(self, bar: tqdm) -> None:
         self.bar = bar
 
-    def on_train_batch_end(self, trainer: Any, bank: Any, outputs: Any, batch: Any, step: int) -> None:
-        if step % 10 == 0:
-            recent = bank.curves["loss"][max(0, step - 49) : step + 1]
-            self.bar.set_postfix_str(f"loss {recent.mean():.2f}", refresh=False)
-        self.bar.update(len(batch) * len(bank.goals))
+    def on_train_start(self, trainer: Any, bank: Any) -> None:
+        # What a checkpoint already holds is no work, and must not count as speed.
+        self.bar.total -= trainer.global_step * bank.settings.batch_size * len(bank.goals)
+
+    def on_train_batch_end(self, trainer: Any, bank: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if (done := trainer.global_step) % 10 == 0:
+            self.bar.set_postfix_str(f"loss {bank.curves['loss'][max(0, done - 50) : done].mean():.2f}", refresh=False)
+        self.bar.update(bank.settings.batch_size * len(bank.goals))

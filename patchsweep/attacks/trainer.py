@@ -1,9 +1,9 @@
 """The `trainer` group: where and how Lightning runs a fit."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 
@@ -16,7 +16,8 @@ GPU_BANK_SIZE = 32
 class TrainerSettings(Schema):
     accelerator: Literal["auto", "cpu", "gpu", "cuda"]
     devices: Literal[1]
-    precision: Literal["32-true", "32", 32, "bf16-mixed"]
+    precision: Literal["32-true", "32", 32, "bf16-mixed", "auto"]
+    checkpoint_seconds: Annotated[float, Field(ge=0)]
     enable_progress_bar: bool
     bank_size: PositiveInt | None
 
@@ -32,7 +33,13 @@ class TrainerSettings(Schema):
 
     @property
     def arithmetic(self) -> Literal["32-true", "bf16-mixed"]:
-        return "bf16-mixed" if self.precision == "bf16-mixed" else "32-true"
+        is_mixed = self.precision == "bf16-mixed" or (self.precision == "auto" and self._has_bfloat16())
+        return "bf16-mixed" if is_mixed else "32-true"
+
+    def _has_bfloat16(self) -> bool:
+        if self.device == "cuda":
+            return torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.cpu._is_avx512_bf16_supported()
 
     @property
     def patches_per_bank(self) -> int:

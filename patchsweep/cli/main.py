@@ -2,7 +2,10 @@
 
 import os
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -35,9 +38,18 @@ def launch(config: DictConfig) -> None:
     plan, folder, settings = read_json(root / layout.PLAN), Path(runtime.runtime.output_dir), plain(config)
     if swept:
         values = " ".join(f"{key}={plan['jobs'][number]['overrides'][key]}" for key in plan["swept"])
-        print(f"\nJob {number} ({number + 1} of {len(plan['jobs'])}): {values}", file=sys.stderr)
+        print(
+            f"\nJob {number} ({number + 1} of {len(plan['jobs'])}{_time_left(plan, number)}): {values}", file=sys.stderr
+        )
     run_job(lambda: Evaluation.checked(settings).run(folder), folder, plan["id"], number)
     log_job(LoggerSettings.parse(settings["logger"]), read_job(plan, number, folder))
+
+
+def _time_left(plan: dict[str, Any], done: int) -> str:
+    if done == 0:
+        return ""
+    seconds = (time.time() - plan["started"]) / done * (len(plan["jobs"]) - done)
+    return f", about {timedelta(seconds=round(seconds))} left in the sweep"
 
 
 def main() -> None:
@@ -53,7 +65,7 @@ def main() -> None:
     except BAD_INPUT as error:
         refuse(error)
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the patches that are already stored.", file=sys.stderr)
+        print("Interrupted. The same command goes on from the stored patches and checkpoints.", file=sys.stderr)
         sys.exit(EXIT_INTERRUPTED)
     if not all_finished:
         sys.exit(EXIT_FAILED_JOB)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,7 +61,9 @@ class Planner(Callback):
             _check(jobs)
             make_folder(folder, f"hydra.{mode}.dir")
             if jobs[0]["settings"]["task"] != "report":
-                write_json(folder / layout.PLAN, {"id": uuid.uuid4().hex, "swept": swept, "jobs": jobs})
+                write_json(
+                    folder / layout.PLAN, {"id": uuid.uuid4().hex, "started": time.time(), "swept": swept, "jobs": jobs}
+                )
         except BAD_INPUT as error:
             refuse(error)
         except Exception:

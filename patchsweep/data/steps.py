@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
-from patchsweep.data.example import Example, Preprocess, load_batch
+from patchsweep.data.example import Example
 from patchsweep.hashing import random_stream
 
 # Enough images to keep the decoding threads busy, and few enough to keep memory flat.
@@ -21,13 +21,18 @@ def training_order(examples: Sequence[Example], count: int, seed: int) -> list[E
 
 
 class TrainingSteps(LightningDataModule):
-    """One epoch is the whole fit: a (B, 3, H, W) batch for each step."""
+    """One epoch is the whole fit. `load` gives tensors with one row per example, which are cut into steps."""
 
-    def __init__(self, order: Sequence[Example], batch_size: int, preprocess: Preprocess) -> None:
+    def __init__(
+        self, order: Sequence[Example], batch_size: int, load: Callable[[Sequence[Example]], list[Tensor]]
+    ) -> None:
         super().__init__()
-        self.order, self.batch_size, self.preprocess = order, batch_size, preprocess
+        self.order, self.batch_size, self.load = order, batch_size, load
 
-    def train_dataloader(self) -> Iterator[Tensor]:
+    def train_dataloader(self) -> Iterator[tuple[Tensor, ...]]:
+        assert self.trainer is not None
         chunk = self.batch_size * math.ceil(DECODED_TOGETHER / self.batch_size)
-        for start in range(0, len(self.order), chunk):
-            yield from load_batch(self.order[start : start + chunk], self.preprocess).split(self.batch_size)
+        # A generator runs this on its first use, when a checkpoint has already set the step.
+        for start in range(self.trainer.global_step * self.batch_size, len(self.order), chunk):
+            tensors = self.load(self.order[start : start + chunk])
+            yield from zip(*(tensor.split(self.batch_size) for tensor in tensors), strict=True)

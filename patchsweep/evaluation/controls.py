@@ -1,7 +1,5 @@
 """Patches that have learned nothing, to show what covering the image does by itself."""
 
-from dataclasses import replace
-
 import torch
 
 from patchsweep.attacks.base import Candidate
@@ -16,6 +14,6 @@ def controls(trained: Candidate, seed: int) -> list[Candidate]:
     colour, opacity = trained.patch.pixels.split([3, 1])
     noise = torch.from_numpy(random_stream(seed, "noise control").integers(0, 256, colour.shape, dtype="uint8"))
     return [
-        replace(trained, kind=kind, patch=Patch(torch.cat([fill, opacity]), trained.patch.shape), history=None)
+        Candidate(kind, trained.target, Patch(torch.cat([fill, opacity]), trained.patch.shape))
         for kind, fill in [("grey", torch.full_like(colour, GREY)), ("noise", noise)]
     ]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +18,11 @@ from patchsweep.evaluation.records import CELL, SCHEMA
 from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, place
 from patchsweep.geometry.ranges import Support
 from patchsweep.geometry.render import render
+from patchsweep.geometry.salient import relocate
 from patchsweep.hashing import random_stream
 from patchsweep.progress import progress_bar
 from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.saliency import stored_saliency
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Evaluator:
     cells: dict[Cell, Support]
     seed: int
     batch_size: int
+    store: Path
     device: str = "cpu"
     show_progress: bool = False
 
@@ -48,6 +52,8 @@ class Evaluator:
     def _test_batch(self, batch: Sequence[Example], groups: list[list[Candidate]]) -> Iterator[pa.Table]:
         images = load_batch(batch, self.victim.preprocessing).to(self.device)
         clean = self._predict(images)
+        salient = any(support.location != "random" for support in self.cells.values())
+        saliency = stored_saliency(self.victim, self.store, batch, images) if salient else None
         of_images = {
             "image": [example.name for example in batch],
             "source": [example.source for example in batch],
@@ -58,7 +64,8 @@ class Evaluator:
             draws = self._draws(batch, cell)
             for group in groups:
                 patch = group[0].patch
-                placements = place(draws, support, patch.shape, self.victim.image_size)
+                drawn = place(draws, support.scaled(group[0].scale_factor), patch.shape, self.victim.image_size)
+                placements = relocate(drawn, support.location, patch.shape, saliency)
                 prediction = self._predict(render(images, patch.rgba[None].to(self.device), placements))
                 columns = of_images | {name: [value] * len(batch) for name, value in zip(CELL, cell, strict=True)}
                 columns |= {name: values.numpy() for name, values in placements._asdict().items()}
@@ -79,6 +86,7 @@ def _scored(columns: dict, candidate: Candidate, clean: np.ndarray, prediction: 
     outcome = {
         "target": [candidate.target] * len(clean),
         "patch": [candidate.kind] * len(clean),
+        "obtrusiveness": [candidate.obtrusiveness] * len(clean),
         "prediction": prediction,
         "eligible": eligible,
         "success": eligible & (prediction == candidate.target),
@@ -90,5 +98,7 @@ def _same_pixels(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
     """The controls of many targets are one picture, which the victim needs to see only once."""
     groups = defaultdict(list)
     for candidate in candidates:
-        groups[candidate.patch.shape, candidate.patch.pixels.numpy().tobytes()].append(candidate)
+        groups[candidate.patch.shape, candidate.scale_factor, candidate.patch.pixels.numpy().tobytes()].append(
+            candidate
+        )
     return list(groups.values())

@@ -30,7 +30,9 @@ def save_examples(
     rows = rows[axes_of(rows) == AS_TRAINED].set_index(["image", "target", "patch"])
     (records.parent / "examples").mkdir(exist_ok=True)
     captions = []
-    for number, (example, candidate) in enumerate(zip(shown, cycle(candidates))):
+    targets = cycle(dict.fromkeys(candidate.target for candidate in candidates))
+    pairs = [(e, c) for e, target in zip(shown, targets, strict=False) for c in candidates if c.target == target]
+    for number, (example, candidate) in enumerate(pairs[:COUNT]):
         row = rows.loc[example.name, candidate.target, candidate.kind]
         placements = Placements(*(torch.tensor([float(row[field])]) for field in Placements._fields))
         patched = render(load_batch([example], victim.preprocessing), candidate.patch.rgba[None], placements)
@@ -40,6 +42,7 @@ def save_examples(
             {
                 "file": file,
                 "image": example.name,
+                "patch": candidate.kind,
                 "target": victim.classes.names[candidate.target],
                 "clean": victim.classes.names[row.clean_prediction],
                 "patched": victim.classes.names[row.prediction],

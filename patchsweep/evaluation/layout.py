@@ -1,5 +1,6 @@
 """The files of a sweep's folder and of each job's. docs/outputs.md describes them."""
 
+import re
 from pathlib import Path
 
 PLAN = "sweep.json"
@@ -7,14 +8,15 @@ STATUS = "status.json"
 DESCRIPTION = "job.json"
 RECORDS = "records.parquet"
 HISTORY = "history.parquet"
+PATCH_FILE = re.compile(r"(patch|opaque)-\d+\.png")
 
 
-def patch_file(target: int) -> str:
-    return f"patch-{target}.png"
+def patch_file(target: int, kind: str = "trained") -> str:
+    return f"{'patch' if kind == 'trained' else kind}-{target}.png"
 
 
 def clear_job(folder: Path) -> None:
     """Remove what an earlier job in this folder wrote, so that none of it passes for the new job's."""
-    patches = (path for path in folder.glob("patch-*.png") if path.stem.removeprefix("patch-").isdigit())
+    patches = (path for path in folder.iterdir() if PATCH_FILE.fullmatch(path.name))
     for path in [*patches, *(folder / name for name in (DESCRIPTION, RECORDS, HISTORY))]:
         path.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ SCHEMA = pa.schema(
         "clean_prediction": pa.int32(),
         "target": pa.int32(),
         "patch": pa.string(),
+        "obtrusiveness": pa.float64(),
         "test_rotation": pa.float64(),
         "test_scale": pa.float64(),
         "test_location": pa.string(),

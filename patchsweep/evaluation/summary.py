@@ -22,10 +22,12 @@ def axes_of(rows: pd.DataFrame) -> pd.Categorical:
 
 def summarise(records: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The figures per target, and those pooled over targets: per cell, and over all the cells of an axis."""
-    rows = read_records(records, ["source", "target", "patch", *CELL, "eligible", "success"])
+    rows = read_records(records, ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"])
     rows["cells"] = axes_of(rows)
     per_target = rates(rows, ["target", "patch", *CELL]).assign(metric="success_rate")
-    summary = pd.concat([_clean_accuracy(records, rows.target.iloc[0], per_target.target.unique()), per_target])
+    accuracy = _clean_accuracy(records, rows.target.iloc[0], per_target.target.unique())
+    opacity = rows.groupby(["target", "patch"], observed=True, sort=False).obtrusiveness.first().dropna()
+    summary = pd.concat([accuracy, opacity.reset_index(name="value").assign(metric="obtrusiveness"), per_target])
 
     per_cell, per_axis = rates(rows, ["patch", "cells", *CELL]), rates(rows, ["patch", "cells"])
     pooled = pd.concat(

@@ -1,19 +1,27 @@
 """The 8-bit patch, as it is exported and evaluated."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from PIL import Image, PngImagePlugin
+from PIL import ImageOps, PngImagePlugin
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
+from patchsweep.data.decode import read_image
+from patchsweep.errors import InputError
 from patchsweep.files import FORMAT_VERSION, check_format, replacing
+from patchsweep.geometry.placement import Placements, reach
 from patchsweep.geometry.ranges import Shape
+from patchsweep.geometry.render import render
 
 PNG_KEY = "patchsweep"
+MAX_SIDE = 2048
+PerImage = float | Sequence[float] | np.ndarray | Tensor
 
 
 def outline(shape: Shape, size: int) -> Tensor:
@@ -41,6 +49,36 @@ class Patch:
     def rgba(self) -> Tensor:
         return self.pixels / 255
 
+    @property
+    def obtrusiveness(self) -> float:
+        """The mean opacity over the patch's square."""
+        return self.pixels[3].double().mean().item() / 255
+
+    def apply(
+        self,
+        images: Tensor,
+        *,
+        scale: PerImage,
+        angle: PerImage = 0,
+        x: PerImage | None = None,
+        y: PerImage | None = None,
+    ) -> Tensor:
+        """Paste on (N, 3, H, W) floats in [0, 1], by default in the middle. Give one value, or one per image."""
+        is_batch = isinstance(images, Tensor) and images.ndim == 4 and images.shape[1] == 3 and len(images) > 0
+        if not (is_batch and images.is_floating_point() and ((images >= -1e-4) & (images <= 1 + 1e-4)).all()):
+            raise InputError("images must be an (N, 3, H, W) float tensor in [0, 1], before any normalisation.")
+        count, _, height, width = images.shape
+        given = (width / 2 if x is None else x, height / 2 if y is None else y, angle, scale)
+        placements = Placements(*(torch.tensor(np.broadcast_to(value, count), dtype=torch.float32) for value in given))
+        margin = reach(placements.scale * min(height, width), placements.angle, self.shape)
+        room = torch.stack([placements.x, width - placements.x, placements.y, height - placements.y]).amin(dim=0)
+        if not ((margin > 0) & (margin <= room + 1e-3)).all():
+            raise InputError(
+                f"The patch does not lie inside the {height} × {width} px image. x and y are its centre in pixels, "
+                "and scale, above 0, is its side over the image's shorter side."
+            )
+        return render(images.float(), self.rgba[None].to(images.device), placements).clamp(0, 1).to(images.dtype)
+
     def save(self, path: Path) -> None:
         text = PngImagePlugin.PngInfo()
         text.add_text(PNG_KEY, json.dumps({"format": FORMAT_VERSION, "shape": self.shape, "about": self.about}))
@@ -48,8 +86,17 @@ class Patch:
             to_pil_image(self.pixels).save(partial, "PNG", pnginfo=text)
 
     @staticmethod
-    def load(path: Path) -> "Patch":
-        with Image.open(path) as image:
-            pixels, header = pil_to_tensor(image), json.loads(image.info[PNG_KEY])
-        check_format(header["format"], path)
-        return Patch(pixels, header["shape"], header["about"])
+    def load(path: Path, *, allow_transparent: bool = False) -> "Patch":
+        """Any RGB or RGBA picture. One that is not square is centred on a transparent square."""
+        try:
+            image = read_image(path)
+        except InputError as error:
+            raise InputError(f"The patch {error}. Give the path of an RGB or RGBA picture.") from error
+        if max(image.size) > MAX_SIDE:
+            raise InputError(f"The patch {path} is over the limit of {MAX_SIDE} px a side. Shrink it.")
+        pixels = pil_to_tensor(ImageOps.pad(image.convert("RGBA"), (max(image.size),) * 2, color=(0, 0, 0, 0)))
+        if not (allow_transparent or pixels[3].any()):
+            raise InputError(f"The patch {path} is wholly transparent. Give it opacity, or save it as RGB.")
+        header = json.loads(image.info.get(PNG_KEY, "{}"))
+        check_format(header.get("format", FORMAT_VERSION), path)
+        return Patch(pixels, header.get("shape", "square"), header.get("about", {}))

@@ -1,7 +1,7 @@
 """The distributions that placements are drawn from."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -10,7 +10,7 @@ from patchsweep.errors import InputError
 from patchsweep.schema import Schema
 
 Shape = Literal["circle", "square"]
-Location = Literal["random"]
+Location = Literal["max_saliency", "random", "min_saliency"]
 Scale = Annotated[float, Field(gt=0, le=1)]
 RotationLimit = Annotated[float, Field(ge=0, le=180)]
 
@@ -22,6 +22,9 @@ class Support:
     rotation: tuple[float, float]
     scale: tuple[float, float]
     location: Location = "random"
+
+    def scaled(self, factor: float) -> "Support":
+        return replace(self, scale=(self.scale[0] * factor, self.scale[1] * factor))
 
     def check_fit(self, shape: Shape, scale_key: str) -> None:
         """Refuse a range in which some patch would stick out of the image."""

@@ -27,7 +27,11 @@ def render(images: Tensor, patches: Tensor, placements: Placements) -> Tensor:
     half = side.unsqueeze(-1) / 2
 
     colour, opacity = patches.split([3, 1], dim=1)
-    smoothed = _antialias(torch.cat([colour * opacity, opacity], dim=1), side)
+    premultiplied = torch.cat([colour * opacity, opacity], dim=1)
+    if patches.shape[-1] > min(height, width):
+        # No placement needs more pixels than this, and the filter's cost grows with their cube.
+        premultiplied = functional.interpolate(premultiplied, min(height, width), mode="bilinear", antialias=True)
+    smoothed = _antialias(premultiplied, side)
     layer = functional.grid_sample(smoothed, local / half, padding_mode="border", align_corners=False)
     # The share of each pixel that lies inside the square: an edge one pixel wide, whatever the patch's resolution.
     inside = (half + 0.5 - local.abs()).clamp(min=0).minimum((2 * half).clamp(max=1)).prod(dim=-1)

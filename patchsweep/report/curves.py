@@ -7,7 +7,17 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from patchsweep.evaluation.summary import AS_TRAINED
-from patchsweep.report.plotting import COLOURS, MARKERS, ROTATION, Axis, Drawing, cell_rates, new_figure, pages
+from patchsweep.report.plotting import (
+    COLOURS,
+    MARKERS,
+    ROTATION,
+    Axis,
+    Drawing,
+    cell_rates,
+    new_figure,
+    pages,
+    running_mean,
+)
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 
@@ -68,8 +78,7 @@ def training_curves(sweep: Sweep) -> Iterator[Drawing]:
         axes = figure.subplots()
         for (job, history), colour in zip(page, COLOURS, strict=False):
             loss = history[history.patch == "trained"].groupby("step").loss.mean()
-            smooth = loss.rolling(max(1, len(loss) // 20), center=True, min_periods=1).mean()
-            axes.plot(smooth, color=colour, label=sweep.labels[job])
+            axes.plot(running_mean(loss), color=colour, label=sweep.labels[job])
         axes.set(xlabel="Step", ylabel="Cross-entropy", ylim=(0, None))
         figure.suptitle("Training loss (running mean over 5% of the steps)")
         _legend(axes, sweep.heading, list(axes.lines))

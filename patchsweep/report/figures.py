@@ -8,17 +8,21 @@ from pathlib import Path
 import matplotlib
 
 from patchsweep.files import replacing
-from patchsweep.report import curves, heatmaps
+from patchsweep.report import curves, heatmaps, transparency
 from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, STYLE, Drawing
 from patchsweep.report.sweep import Sweep
 
-FIGURE_FILE = re.compile(r"((rotation|scale|location|joint)-(grid|curves)|as-trained|training)(-\d+)?\.png")
+FIGURE_FILE = re.compile(
+    r"((rotation|scale|location|joint|sweep)-(grid|curves|groups)|as-trained|training|obtrusiveness(-classes)?"
+    r"|translucent|gamma)(-\d+)?\.png"
+)
 
 
 @dataclass(frozen=True)
 class SavedFigure:
     path: Path
     caption: str
+    shows_images: bool
 
 
 def save_figures(sweep: Sweep, folder: Path) -> list[SavedFigure]:
@@ -29,7 +33,7 @@ def save_figures(sweep: Sweep, folder: Path) -> list[SavedFigure]:
     saved = []
     with matplotlib.rc_context(STYLE):
         for drawing in _drawings(sweep):
-            saved.append(SavedFigure(folder / f"{drawing.name}.png", drawing.caption))
+            saved.append(SavedFigure(folder / f"{drawing.name}.png", drawing.caption, drawing.shows_images))
             with replacing(saved[-1].path) as partial:
                 drawing.figure.savefig(partial, bbox_inches="tight")
     return saved
@@ -43,6 +47,9 @@ def grids(sweep: Sweep) -> Iterator[Drawing]:
 
 def _drawings(sweep: Sweep) -> Iterator[Drawing]:
     yield from grids(sweep)
+    yield from heatmaps.location_group_grids(sweep)
+    yield from transparency.drawings(sweep)
+    yield from heatmaps.key_grid(sweep)
     for axis in (ROTATION, SCALE):
         yield from curves.axis_curves(sweep, axis)
     yield from curves.as_trained(sweep)

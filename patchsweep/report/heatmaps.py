@@ -9,8 +9,10 @@ from matplotlib import colormaps, patheffects
 from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
+from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.report.groups import location_groups
 from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, Axis, Drawing, cell_rates, new_figure, pages
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.sweep import Job, Sweep, shortened
 from patchsweep.report.tables import subject
 
 ROWS_PER_FIGURE, PANELS_PER_FIGURE, MOST_LABELLED_COLUMNS = 30, 6, 20
@@ -21,7 +23,7 @@ OUTLINE_NOTE = "red outline: inside the training range"
 def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
     """Jobs down, the values of one test axis across."""
     rates = {job: cell_rates(job, axis.name).set_index(axis.column).value for job in sweep.finished}
-    columns = sorted({value for row in rates.values() for value in row.index})
+    columns = axis.ordered(value for row in rates.values() for value in row.index)
     for name, jobs in pages(f"{axis.name}-grid", sweep.jobs if columns else [], ROWS_PER_FIGURE):
         values = np.array([rates[job].reindex(columns) if job.finished else [np.nan] * len(columns) for job in jobs])
         trained = [[job.finished and axis.was_trained(job, column) for column in columns] for job in jobs]
@@ -91,3 +93,49 @@ def _outline(axes: Axes, inside: np.ndarray) -> None:
     points = np.array([point for edge in edges for point in [*edge, (np.nan, np.nan)]]).reshape(-1, 2)
     halo = [patheffects.withStroke(linewidth=3, foreground="white")]
     axes.plot(*points.T, color=OUTLINE, linewidth=1.6, path_effects=halo, clip_on=False, scalex=False, scaley=False)
+
+
+def location_group_grids(sweep: Sweep) -> Iterator[Drawing]:
+    """Figure 8: jobs down and test locations across, for the top, middle and worst classes."""
+    table = location_groups(sweep)
+    if table.empty or table.group.nunique() < 3:
+        return
+    tested = [job for job in sweep.finished if job.name in set(table.job)]
+    columns = LOCATION.ordered(table.test_location)
+    for name, jobs in pages("location-groups", tested, ROWS_PER_FIGURE):
+        figure = new_figure(1.5 + 0.4 * len(jobs))
+        trained = np.array([[LOCATION.was_trained(job, column) for column in columns] for job in jobs])
+        ticks = [LOCATION.tick(column).replace(" ", "\n") for column in columns]
+        for axes, (group, rows) in zip(figure.subplots(1, 3), table.groupby("group", sort=False), strict=True):
+            means = rows.pivot(index="job", columns="test_location", values="mean")
+            means = means.reindex(index=[job.name for job in jobs], columns=columns)
+            image = _draw(axes, means.to_numpy(), trained, ticks, [sweep.labels[job] for job in jobs])
+            axes.set(
+                title=f"{str(group).capitalize()} {rows.classes.max()}", xlabel=LOCATION.title, ylabel=sweep.heading
+            )
+            axes.label_outer()
+        figure.suptitle(f"Mean success by group of classes: {subject(sweep)}")
+        figure.colorbar(image, ax=figure.axes, label="Success (%)", pad=0.02)
+        yield Drawing(name, "Classes are ranked by their mean over all these jobs and locations.", figure)
+
+
+def key_grid(sweep: Sweep) -> Iterator[Drawing]:
+    """For a sweep over two keys, such as patch files and victims: one down, the other across."""
+    if len(sweep.keys) != 2 or not sweep.finished:
+        return
+    jobs = {tuple(job.value(key) for key in sweep.keys): job for job in sweep.jobs}
+    rows, columns = (list(dict.fromkeys(values)) for values in zip(*jobs, strict=True))
+    if len(jobs) < len(sweep.jobs) or max(len(rows), len(columns)) > ROWS_PER_FIGURE:
+        return
+    values = np.full((len(rows), len(columns)), np.nan)
+    for (row, column), job in jobs.items():
+        if job.finished:
+            values[rows.index(row), columns.index(column)] = cell_rates(job, AS_TRAINED).value.item()
+    figure = new_figure(1.9 + 0.36 * len(rows))
+    axes = figure.subplots()
+    image = _draw(axes, values, np.zeros(values.shape, bool), [*map(shortened, columns)], [*map(shortened, rows)])
+    axes.set(ylabel=sweep.keys[0], xlabel=sweep.keys[1])
+    axes.tick_params(axis="x", labelrotation=30 if sum(map(len, columns)) > 60 else 0)
+    figure.suptitle(f"Success when placed as in training: {subject(sweep)}")
+    figure.colorbar(image, label="Success (%)", pad=0.02)
+    yield Drawing("sweep-grid", "Success rate by the two swept keys; grey marks a job with no result.", figure)

@@ -14,6 +14,7 @@ from patchsweep.evaluation import layout
 from patchsweep.evaluation.records import CELL
 from patchsweep.files import replacing
 from patchsweep.report.figures import SavedFigure
+from patchsweep.report.groups import location_groups
 from patchsweep.report.sweep import Job, Sweep
 from patchsweep.report.tables import headline, subject, with_interval
 
@@ -29,6 +30,7 @@ def write_page(sweep: Sweep, figures: Sequence[SavedFigure], folder: Path) -> Pa
         subject=subject(sweep),
         table=headline(sweep),
         figures=figures,
+        location_groups=location_groups(sweep).to_dict("records"),
         patches={job: _patches(job) for job in sweep.finished},
     )
     with replacing(folder / "report.html") as partial:

@@ -1,6 +1,6 @@
 """What the figures share: their style, the test axes, and their files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,6 +25,7 @@ STYLE: dict[Any, Any] = {
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart; the markers serve print in grey.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+LOCATION_ORDER = ["max_saliency", "random", "min_saliency"]
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 
 
@@ -33,6 +34,7 @@ class Drawing:
     name: str
     caption: str
     figure: Figure
+    shows_images: bool = False  # Such a figure holds users' photographs, and stays out of W&B.
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class Axis:
         if isinstance(value, str):
             return value.replace("_", " ")
         return f"{value:g}".replace("-", "−") + ("°" if self.name == "rotation" else "")
+
+    def ordered(self, values: Iterable[Any]) -> list[Any]:
+        return sorted(set(values), key=LOCATION_ORDER.index if self.name == "location" else None)
 
     def was_trained(self, job: Job, value: float | str) -> bool:
         trained = job.description["training"][self.name]
@@ -67,6 +72,11 @@ def cell_rates(job: Job, cells: str, patch: str = "trained") -> pd.DataFrame:
     """A job's success rates, pooled over its targets, in the cells that fix the axes named by `cells`."""
     pooled = job.pooled
     return pooled[(pooled.cells == cells) & (pooled.patch == patch) & (pooled.metric == "success_rate")]
+
+
+def running_mean(values: pd.Series) -> pd.Series:
+    """Over 5% of the steps."""
+    return values.rolling(max(1, len(values) // 20), center=True, min_periods=1).mean()
 
 
 def pages(name: str, items: Sequence[T], most: int) -> list[tuple[str, Sequence[T]]]:

@@ -1,5 +1,6 @@
 """Sweeps as they lie on disk."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from patchsweep.errors import InputError
+from patchsweep.errors import InputError, some_of
 from patchsweep.evaluation import layout
 from patchsweep.evaluation.summary import summarise
 from patchsweep.files import read_json
@@ -87,19 +88,27 @@ class Sweep:
         return list(dict.fromkeys(note for job in self.finished for note in job.description["notes"]))
 
     @property
+    def warnings(self) -> list[str]:
+        jobs = defaultdict(list)
+        for job in self.finished:
+            for warning in job.description["warnings"]:
+                jobs[warning].append(job.name)
+        return [f"Job {some_of(names)}: {warning}" for warning, names in jobs.items()]
+
+    @property
     def heading(self) -> str:
         """What `labels` are the values of."""
         return ", ".join(self.keys) or "job"
 
     @cached_property
     def labels(self) -> dict[Job, str]:
-        labels = {job: ", ".join(_shortened(job.value(key)) for key in self.keys) or job.name for job in self.jobs}
+        labels = {job: ", ".join(shortened(job.value(key)) for key in self.keys) or job.name for job in self.jobs}
         if len(set(labels.values())) < len(labels):
             return {job: f"{label} (job {job.name})" for job, label in labels.items()}
         return labels
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     return text if len(text) <= LONGEST_LABEL else f"…{text[1 - LONGEST_LABEL :]}"
 
 

@@ -7,9 +7,11 @@ import pandas as pd
 
 from patchsweep.evaluation.summary import AS_TRAINED, POOLED_COLUMNS, SUMMARY_COLUMNS
 from patchsweep.files import replacing
+from patchsweep.report.groups import location_groups, target_names
 from patchsweep.report.sweep import Job, Sweep
 
 FORMULA = re.compile(r"(?!-?\d+(\.\d+)?(e[-+]?\d+)?$)(?=[=+\-@\t\r])")
+LOCATION_GROUPS = "location-groups.csv"
 UNDEFINED = "–"
 
 
@@ -37,9 +39,14 @@ def _joined(sweep: Sweep, tables: list[pd.DataFrame], columns: list[str]) -> pd.
 
 
 def write_tables(sweep: Sweep, folder: Path) -> None:
-    for name, table in [("summary.csv", summary_table(sweep)), ("pooled.csv", pooled_table(sweep))]:
+    tables = {"summary.csv": summary_table(sweep), "pooled.csv": pooled_table(sweep)}
+    (folder / LOCATION_GROUPS).unlink(missing_ok=True)
+    if not (groups := location_groups(sweep)).empty:
+        tables[LOCATION_GROUPS] = groups
+    for name, table in tables.items():
+        text = {column: table[column].map(_as_text) for column in table.select_dtypes(exclude="number")}
         with replacing(folder / name) as partial:
-            table.map(_as_text).assign(n=table.n).to_csv(partial, index=False)
+            table.assign(**text).to_csv(partial, index=False)
 
 
 def _as_text(value: object) -> object:
@@ -67,10 +74,12 @@ def _headline_row(job: Job) -> dict[str, str]:
     pooled, summary = job.pooled, job.summary
     as_trained = pooled[pooled.cells == AS_TRAINED]
     means = pooled[(pooled.metric == "mean_success") & (pooled.patch == "trained")]
+    opacity = summary[(summary.metric == "obtrusiveness") & (summary.patch == "trained")].value
     return {
         AS_TRAINED: with_interval(as_trained[as_trained.patch == "trained"]),
         **{f"mean over {cells}": with_interval(rows) for cells, rows in means.groupby("cells", sort=False)},
         **{str(kind): with_interval(rows) for kind, rows in as_trained.groupby("patch") if kind != "trained"},
+        **({"obtrusiveness": f"{opacity.mean():.3f}"} if len(opacity) else {}),
         "clean accuracy": with_interval(summary[summary.metric == "clean_accuracy"]),
         "images": str(job.description["test_images"]),
     }
@@ -79,7 +88,7 @@ def _headline_row(job: Job) -> dict[str, str]:
 def subject(sweep: Sweep) -> str:
     """What was attacked, and with which targets."""
     victims = dict.fromkeys(job.description["victim"] for job in sweep.finished)
-    names = {target["index"]: target["name"] for job in sweep.finished for target in job.description["targets"]}
+    names = target_names(sweep)
     if not names:
         return "no finished job"
     targets = f"target {', '.join(names.values())}" if len(names) <= 3 else f"{len(names)} target classes"
@@ -89,4 +98,12 @@ def subject(sweep: Sweep) -> str:
 def terminal_text(sweep: Sweep) -> str:
     problems = [f"Job {job.name}: {job.state}. {job.error}".strip() for job in sweep.unfinished]
     title = f"Success rate, with 95% interval: {subject(sweep)}"
-    return "\n".join([title, headline(sweep).to_string(index=False), *sweep.notes, *problems])
+    return "\n".join(
+        [
+            title,
+            headline(sweep).to_string(index=False),
+            *sweep.notes,
+            *(f"Warning. {w}" for w in sweep.warnings),
+            *problems,
+        ]
+    )

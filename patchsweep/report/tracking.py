@@ -67,10 +67,11 @@ def log_job(logger: LoggerSettings, job: Job) -> None:
 
 def log_sweep(logger: LoggerSettings, sweep: Sweep, figures: Sequence[SavedFigure], folder: Path) -> None:
     """One run with the whole sweep's figures and tables."""
+    shareable = [figure for figure in figures if not figure.shows_images]
 
     def fill(wandb: Any, run: Any) -> None:
         run.log(
-            {figure.path.stem: wandb.Image(str(figure.path), caption=figure.caption) for figure in figures}
+            {figure.path.stem: wandb.Image(str(figure.path), caption=figure.caption) for figure in shareable}
             | {"summary": _table(wandb, summary_table(sweep)), "pooled": _table(wandb, pooled_table(sweep))}
         )
 

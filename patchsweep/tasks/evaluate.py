@@ -38,10 +38,10 @@ class Evaluation:
         if settings.report.runs:
             raise InputError("report.runs is read only by task=report. Add task=report to the command.")
         support = settings.transform.support(settings.location.name)
-        settings.test.check_fit(support, settings.attack.shape)
+        settings.test.check_fit(support, settings.attack.patch_shape())
         settings.logger.check()
         victim = settings.victim.load()
-        targets = settings.target.resolve(victim.classes, settings.attack.default_targets())
+        targets = settings.target.resolve(victim.classes, settings.attack.default_targets(victim.classes))
         splits = settings.data.splits(
             settings.seed, victim.classes.index, test_images=settings.test.images, fitting=settings.attack.is_fitted
         )
@@ -59,13 +59,16 @@ class Evaluation:
             settings.test.cells(self.bench.support),
             settings.seed,
             settings.test.batch_size,
+            settings.store,
             settings.trainer.device,
             settings.trainer.enable_progress_bar,
         )
-        candidates = proposed + [control for trained in proposed for control in controls(trained, settings.seed)]
+        trained = [candidate for candidate in proposed if candidate.kind == "trained"]
+        candidates = proposed + [control for candidate in trained for control in controls(candidate, settings.seed)]
         write_records(folder / layout.RECORDS, evaluator.records(self.splits.test, candidates))
         examples = save_examples(folder / layout.RECORDS, victim, self.splits.test, proposed)
-        write_json(folder / layout.DESCRIPTION, self._description() | {"examples": examples})
+        findings = {"examples": examples, "warnings": settings.attack.review(self.bench, proposed)}
+        write_json(folder / layout.DESCRIPTION, self._description() | findings)
 
     def _description(self) -> dict[str, Any]:
         victim, test = self.bench.victim, self.splits.test
@@ -85,7 +88,7 @@ class Evaluation:
 
 def _export(candidates: Sequence[Candidate], folder: Path) -> None:
     for candidate in candidates:
-        candidate.patch.save(folder / layout.patch_file(candidate.target))
+        candidate.patch.save(folder / layout.patch_file(candidate.target, candidate.kind))
     histories = [c.history.assign(target=c.target, patch=c.kind) for c in candidates if c.history is not None]
     if histories:
         pd.concat(histories, ignore_index=True).to_parquet(folder / layout.HISTORY)

@@ -1,0 +1,14 @@
+defaults: [eot, _self_]
+
+_target_: patchsweep.attacks.translucent.TranslucentAttack
+name: translucent
+shape: square
+steps: 800
+# The mean opacity to reach. Unset, gamma follows the schedule.
+obtrusiveness: null
+schedule:
+  gammas: [30, 20, 14, 10]
+  threshold: 0.1
+  patience: 5
+# The opaque control's steps. Unset, it gets as many as the translucent patch.
+control_steps: null

@@ -1,0 +1,1 @@
+name: max_saliency

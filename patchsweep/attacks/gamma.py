@@ -1,0 +1,79 @@
+"""Callbacks that drive γ, the weight of obtrusiveness in the loss, for each patch of a bank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback
+from torch import Tensor
+
+
+class GammaControl(Callback):
+    """Holds one state per patch, which Lightning saves and restores with a checkpoint."""
+
+    def __init__(self, **state: Tensor) -> None:
+        self.state = state
+
+    def gamma(self) -> Tensor:
+        raise NotImplementedError
+
+    def update(self, loss: Tensor, obtrusiveness: Tensor) -> None:
+        """Take in one step's (K,) cross-entropy and mean opacity."""
+        raise NotImplementedError
+
+    def on_train_batch_start(self, trainer: Any, bank: Any, batch: Any, batch_idx: int) -> None:
+        bank.gamma = self.gamma().to(bank.device)
+
+    def on_before_backward(self, trainer: Any, bank: Any, loss: Tensor) -> None:
+        self.update(*(bank.curves[name][trainer.global_step].cpu() for name in ("loss", "obtrusiveness")))
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.state = {name: value.cpu() for name, value in state_dict.items()}
+
+
+class GammaSchedule(GammaControl):
+    """The paper's curriculum: the next, lower γ once the cross-entropy has stayed low.
+
+    The total loss is not what is watched, since the penalty alone can keep that above the threshold for ever.
+    """
+
+    def __init__(self, count: int, values: Sequence[float], threshold: float, patience: int) -> None:
+        super().__init__(stage=torch.zeros(count, dtype=torch.long), streak=torch.zeros(count, dtype=torch.long))
+        self.values, self.threshold, self.patience = torch.tensor(values), threshold, patience
+
+    def gamma(self) -> Tensor:
+        return self.values[self.state["stage"]]
+
+    def update(self, loss: Tensor, obtrusiveness: Tensor) -> None:
+        streak = (self.state["streak"] + 1) * (loss < self.threshold)
+        advance = streak >= self.patience
+        self.state = {
+            "stage": (self.state["stage"] + advance).clamp(max=len(self.values) - 1),
+            "streak": streak * ~advance,
+        }
+
+
+class GammaBudget(GammaControl):
+    """Moves γ in small multiplicative steps until the mean opacity meets a budget.
+
+    The steps follow the relative miss, and also its change, which damps the swing that the mask's inertia causes.
+    """
+
+    START, LIMITS = 30.0, (1e-2, 1e6)
+    MISS_GAIN, CHANGE_GAIN, LARGEST_STEP = 0.15, 3.0, 0.2
+
+    def __init__(self, count: int, budget: float) -> None:
+        super().__init__(gamma=torch.full((count,), self.START), miss=torch.zeros(count))
+        self.budget = budget
+
+    def gamma(self) -> Tensor:
+        return self.state["gamma"]
+
+    def update(self, loss: Tensor, obtrusiveness: Tensor) -> None:
+        miss = obtrusiveness / self.budget - 1
+        step = self.MISS_GAIN * miss + self.CHANGE_GAIN * (miss - self.state["miss"])
+        factor = step.clamp(-self.LARGEST_STEP, self.LARGEST_STEP).exp()
+        self.state = {"gamma": (self.gamma() * factor).clamp(*self.LIMITS), "miss": miss}

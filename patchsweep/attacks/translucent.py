@@ -1,0 +1,123 @@
+"""The semi-transparent patch of Fendley et al. (2020), and its opaque control."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pytorch_lightning import Callback
+from torch import Tensor, nn
+
+from patchsweep.attacks.bank import Goal, Optimiser, PatchBank, Steps
+from patchsweep.attacks.base import Candidate, Workbench
+from patchsweep.attacks.eot import MIN_SIZE, EotAttack
+from patchsweep.attacks.fitting import fit_patches
+from patchsweep.attacks.gamma import GammaBudget, GammaSchedule
+from patchsweep.errors import InputError, some_of
+from patchsweep.schema import Many, Schema
+from patchsweep.victims.classifier import Classifier
+
+BUDGET_TOLERANCE = 0.02
+SCHEDULE_START_OPACITY = 0.5
+
+
+class Schedule(Schema):
+    gammas: Many[PositiveFloat]
+    threshold: PositiveFloat
+    patience: PositiveInt
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if not self.gammas or any(later >= earlier for earlier, later in pairwise(self.gammas)):
+            raise InputError("attack.schedule.gammas must be a falling list, as in [30,20,10].")
+        return self
+
+
+class TranslucentOptimiser(Optimiser):
+    """`control` is the budget if there is one, and else the schedule."""
+
+    control: float | Schedule
+
+
+class TranslucentBank(PatchBank):
+    """Learns the opacity too, under the loss CE + γ·PO²."""
+
+    settings: TranslucentOptimiser
+    gamma: Tensor
+    normalises_gradient = False
+
+    def __init__(self, victim: Classifier, goals: Sequence[Goal], settings: TranslucentOptimiser, seed: int) -> None:
+        super().__init__(victim, goals, settings, seed)
+        start = SCHEDULE_START_OPACITY if isinstance(settings.control, Schedule) else settings.control
+        self.mask = nn.Parameter(torch.full_like(self.outline, start))
+
+    def opacity(self) -> Tensor:
+        return self.outline * self.mask
+
+    def penalty(self) -> Tensor:
+        obtrusiveness = self.opacity().mean(dim=(1, 2, 3))
+        self.record(obtrusiveness=obtrusiveness, gamma=self.gamma)
+        return self.gamma * obtrusiveness**2
+
+    def configure_callbacks(self) -> Callback:
+        control, count = self.settings.control, len(self.goals)
+        if isinstance(control, Schedule):
+            return GammaSchedule(count, control.gammas, control.threshold, control.patience)
+        return GammaBudget(count, control)
+
+
+class TranslucentAttack(EotAttack):
+    obtrusiveness: Annotated[float, Field(gt=0, le=1)] | None
+    schedule: Schedule
+    control_steps: Steps | None
+
+    def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
+        goals, optimiser = self.goals(bench, targets), self.optimiser()
+        settings = TranslucentOptimiser(**optimiser.model_dump(), control=self.obtrusiveness or self.schedule)
+        fitted = fit_patches(bench, goals, settings, TranslucentBank)
+        trained = [replace(candidate, obtrusiveness=candidate.patch.obtrusiveness) for candidate in fitted]
+
+        # A patch that faded to nothing has no opaque equal.
+        visible = [(goal, c.patch.obtrusiveness) for goal, c in zip(goals, trained, strict=True) if c.obtrusiveness]
+        for_controls = optimiser.model_copy(update={"steps": self.control_steps or self.steps})
+        controls = fit_patches(bench, [_opaque_equal(goal, opacity) for goal, opacity in visible], for_controls)
+        return trained + [
+            replace(control, kind="opaque", obtrusiveness=opacity, scale_factor=math.sqrt(opacity))
+            for control, (_, opacity) in zip(controls, visible, strict=True)
+        ]
+
+    def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
+        names = bench.victim.classes.names
+        trained = {names[c.target]: c for c in candidates if c.kind == "trained"}
+        opacities = {name: candidate.patch.obtrusiveness for name, candidate in trained.items()}
+        warnings = []
+        if self.obtrusiveness:
+            missed = [f"{n} ({o:.3f})" for n, o in opacities.items() if abs(o - self.obtrusiveness) > self._tolerance]
+            if missed:
+                warnings.append(
+                    f"The budget attack.obtrusiveness={self.obtrusiveness:g} was not met for {some_of(missed)}. "
+                    "Raise attack.steps if it is above; if it is below, more opacity did not help."
+                )
+        else:
+            stuck = [n for n, c in trained.items() if c.history is not None and c.history.gamma.nunique() == 1]
+            if stuck and len(self.schedule.gammas) > 1:
+                warnings.append(
+                    f"The γ schedule never advanced for {some_of(stuck)}: the cross-entropy did not stay under "
+                    f"{self.schedule.threshold:g}. Raise attack.steps, or start attack.schedule.gammas lower."
+                )
+        if faded := [name for name, opacity in opacities.items() if opacity == 0]:
+            warnings.append(f"The patch for {some_of(faded)} is wholly transparent, so it has no opaque control.")
+        return warnings
+
+    @property
+    def _tolerance(self) -> float:
+        return min(BUDGET_TOLERANCE, (self.obtrusiveness or 0) / 5)
+
+
+def _opaque_equal(goal: Goal, opacity: float) -> Goal:
+    """An opaque square that covers as much of the image in total."""
+    factor = math.sqrt(opacity)
+    return Goal(goal.target, goal.support.scaled(factor), "square", max(MIN_SIZE, round(goal.size * factor)))

@@ -1,0 +1,47 @@
+"""The top, middle and worst target classes, as the patch study bins them."""
+
+import pandas as pd
+
+from patchsweep.report.sweep import Sweep
+
+LOCATION_GROUP_SIZE = 15
+
+
+def target_groups(rates: pd.DataFrame, most: int) -> dict[str, list[int]]:
+    """Rank targets by their mean `value`. The groups never overlap, and under three targets make just one."""
+    ranked = rates.groupby("target").value.mean().dropna().sort_values(ascending=False, kind="stable").index.tolist()
+    size = min(most, len(ranked) // 3)
+    if size == 0:
+        return {"all": ranked} if ranked else {}
+    start = (len(ranked) - size) // 2
+    return {"top": ranked[:size], "middle": ranked[start : start + size], "worst": ranked[-size:]}
+
+
+def target_names(sweep: Sweep) -> dict[int, str]:
+    return {target["index"]: target["name"] for job in sweep.finished for target in job.description["targets"]}
+
+
+def location_groups(sweep: Sweep) -> pd.DataFrame:
+    """Figure 8's tables: one row per group of classes, job and test location. Empty if no location was tested."""
+    parts = []
+    for job in sweep.finished:
+        rows = job.summary.query("metric == 'success_rate' and patch == 'trained'")
+        rows = rows[rows.test_location.notna() & rows.test_rotation.isna() & rows.test_scale.isna()]
+        parts += [rows.assign(job=job.name, location=job.settings["location"]["name"])] if len(rows) else []
+    if not parts:
+        return pd.DataFrame()
+    rates, names = pd.concat(parts).dropna(subset="value"), target_names(sweep)
+    table = []
+    for group, targets in target_groups(rates, LOCATION_GROUP_SIZE).items():
+        chosen = rates[rates.target.isin(targets)]
+        for (job, trained, tested), rows in chosen.groupby(["job", "location", "test_location"], sort=False):
+            values = rows.set_index("target").value
+            table.append(
+                {
+                    **{"group": group, "job": job, "location": trained, "test_location": tested},
+                    **{"classes": len(values), "mean": values.mean(), "std": values.std()},
+                    **{"best_class": names[values.idxmax()], "best": values.max()},
+                    **{"worst_class": names[values.idxmin()], "worst": values.min()},
+                }
+            )
+    return pd.DataFrame(table)

@@ -1,0 +1,42 @@
+"""Saliency maps: how much each pixel moves the victim's belief in an image's class."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from patchsweep.data.example import Example
+from patchsweep.store import Entry, locked
+from patchsweep.victims.classifier import Classifier
+
+METHOD_VERSION = 1
+
+
+def saliency_map(victim: Classifier, image: Tensor, label: int | None) -> Tensor:
+    """(H, W), scaled to a maximum of 1: the length of the gradient of the label's, or else the top, softmax output."""
+    with torch.enable_grad():
+        image = image.detach().to(victim.mean.device).requires_grad_()
+        [logits] = victim(image[None])
+        own = torch.arange(len(logits), device=logits.device) == (logits.argmax() if label is None else label)
+        # The log-odds' gradient is a multiple of the softmax's, and survives a probability that rounds to 1.
+        [gradient] = torch.autograd.grad(logits[own].sum() - logits[~own].logsumexp(dim=0), image)
+    length = gradient.norm(dim=0).cpu()
+    if not length.isfinite().all() or length.max() == 0:
+        raise FloatingPointError("The victim has no usable gradient on an image, so saliency cannot place a patch.")
+    return length / length.max()
+
+
+def stored_saliency(victim: Classifier, store: Path, examples: Sequence[Example], images: Tensor) -> Tensor:
+    """(N, H, W) maps, each computed once for all the steps, cells and jobs that need it."""
+    maps = []
+    for example, image in zip(examples, images, strict=True):
+        recipe = {"method": METHOD_VERSION, "victim": victim.fingerprint, "image": [example.identity, example.label]}
+        entry = Entry(store, "saliency", recipe)
+        with locked([entry]):
+            if not entry.is_intact():
+                with entry.writing() as folder:
+                    save_file({"map": saliency_map(victim, image, example.label).half()}, folder / "map.safetensors")
+        maps.append(load_file(entry.folder / "map.safetensors")["map"].float())
+    return torch.stack(maps)
