@@ -9,8 +9,7 @@ from benchmarks.common import fresh_job, photographs, success, timed_fit
 TARGETS = "target.classes=[banana,cellular telephone,tabby]"
 SETTINGS = {
     "default": [],
-    "rate 0.1, momentum 0.9": ["attack.learning_rate=0.1", "attack.momentum=0.9"],
-    "batch 8": ["attack.batch_size=8", "attack.steps=100", "attack.learning_rate=0.1"],
+    "momentum 0.9, temperature 1": ["attack.momentum=0.9", "attack.temperature=1"],
     "plain descent at 5.0": ["attack.optimizer=sgd"],
 }
 

@@ -26,7 +26,7 @@ ART_SETTINGS = [("Adam", 5.0, 16), ("Adam", 0.5, 8), ("Adam", 0.1, 2), ("pgd", 0
 
 def our_time(data: list[str]) -> float:
     """The rate decays over a fit, so each budget is a fit of its own."""
-    for steps in (200, 300, 400, 600, 800):
+    for steps in (200, 250, 300, 400, 600, 800):
         with fresh_job(*data, f"attack.steps={steps}") as job:
             [candidate], seconds = timed_fit(job)
             rate = success(job, candidate)

@@ -32,7 +32,8 @@ def fail_at(rotation_max, error, monkeypatch):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_fits_its_schema(option):
-    assert Settings.parse(composed(option)).seed == 0
+    required = ["attack.path=patch.png"] if option == "attack=file" else []
+    assert Settings.parse(composed(option, *required)).seed == 0
 
 
 def test_the_default_victim_falls_to_a_trained_patch_and_not_to_the_controls(program):
@@ -126,6 +127,12 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["attack.steps=many"], "attack.steps=many"),
         (["attack.shape=square", "transform.scale_max=0.9"], "Lower transform.scale_max to 0.765"),
         (["attack.shape=square", "test.scale=[0.9]"], "Lower test.scale"),
+        (["attack.obtrusiveness=0.2"], "only with attack=translucent"),
+        (["attack=translucent", "attack.obtrusiveness=0"], "greater than 0"),
+        (["attack=translucent", "attack.obtrusiveness=20"], "less than or equal to 1"),
+        (["attack=translucent", "attack.schedule.gammas=[1,2]"], "falling list"),
+        (["test.location=[centre]"], "max_saliency"),
+        (["experiment=figure9"], "rotation_small"),
         (["target.classes=[toster]"], "Did you mean toaster"),
         (["target.classes=[5]"], "0 to 4"),
         (["target.classes=[]"], "at least one"),

@@ -72,3 +72,10 @@ def test_a_wandb_failure_costs_no_result(cli, monkeypatch):
     outcome = cli("logger=wandb")
     assert outcome.code == 0 and "W&B logging failed" in outcome.err
     assert len(pd.read_csv(outcome.folder / "summary.csv"))
+
+
+def test_no_picture_of_a_test_image_is_logged(cli):
+    folder = cli("attack=translucent", "logger=wandb").folder
+    logged = {path.read_bytes() for path in folder.glob("wandb/**/*.png")}
+    assert (folder / "gamma.png").read_bytes() in logged
+    assert not {path.read_bytes() for path in [folder / "translucent.png", *folder.glob("examples/*")]} & logged

@@ -10,3 +10,5 @@ optimizer: adam
 learning_rate: null
 # Adam's first beta.
 momentum: 0.5
+# With adam, the logits are divided by this in the loss.
+temperature: 3

@@ -7,7 +7,7 @@ steps: 800
 # The mean opacity to reach. Unset, gamma follows the schedule.
 obtrusiveness: null
 schedule:
-  gammas: [30, 20, 14, 10]
+  gammas: [40, 30, 25, 20]
   threshold: 0.1
   patience: 5
 # The opaque control's steps. Unset, it gets as many as the translucent patch.

@@ -34,6 +34,7 @@ class Optimiser(Schema):
     optimizer: Literal["adam", "sgd"]
     learning_rate: PositiveFloat | None
     momentum: Annotated[float, Field(ge=0, lt=1)]
+    temperature: PositiveFloat
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,14 @@ class PatchBank(LightningModule):
     def opacity(self) -> Tensor:
         return self.outline
 
-    def penalty(self) -> Tensor | float:
-        """What is added to each patch's cross-entropy."""
-        return 0
+    def objective(self, logits: Tensor) -> Tensor:
+        """The (K,) losses to lower. A softer softmax is less taken up with the one class that leads on each image."""
+        return self.cross_entropy(logits / self.settings.temperature if self.settings.optimizer == "adam" else logits)
+
+    def cross_entropy(self, logits: Tensor) -> Tensor:
+        """Each patch's mean, from (K, B, classes) logits."""
+        targets = self.targets.repeat_interleave(logits.shape[1])
+        return functional.cross_entropy(logits.flatten(0, 1), targets, reduction="none").view(len(logits), -1).mean(1)
 
     def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
         """`batch` holds the images, and their saliency maps if the location needs them."""
@@ -82,13 +88,13 @@ class PatchBank(LightningModule):
             patches = self()[:, None].expand(-1, len(images), -1, -1, -1).flatten(0, 1)
             copies = images.expand(count, *images.shape).flatten(0, 1)
             patched = render(copies, patches, self._draw_placements(*batch))
-        logits, targets = self.victim(patched).float(), self.targets.repeat_interleave(len(images))
-        losses = functional.cross_entropy(logits, targets, reduction="none").view(count, -1).mean(dim=1)
+        logits = self.victim(patched).float().view(count, len(images), -1)
+        losses = self.cross_entropy(logits.detach())
         if not losses.isfinite().all():
             raise FloatingPointError(f"The loss is not finite at step {self.global_step}, so no patch was stored.")
-        self.record(loss=losses, success=(logits.argmax(dim=1) == targets).view(count, -1).float().mean(dim=1))
+        self.record(loss=losses, success=(logits.argmax(dim=2) == self.targets[:, None]).float().mean(dim=1))
         # A sum, so that a patch's gradient does not depend on how many others share the bank.
-        return (losses + self.penalty()).sum()
+        return self.objective(logits).sum()
 
     def _draw_placements(self, images: Tensor, saliency: Tensor | None = None) -> Placements:
         placements = []
@@ -109,8 +115,11 @@ class PatchBank(LightningModule):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         with torch.no_grad():
-            for parameter in self.parameters(recurse=False):
-                parameter.clamp_(0, 1)
+            self.constrain()
+
+    def constrain(self) -> None:
+        for parameter in self.parameters(recurse=False):
+            parameter.clamp_(0, 1)
 
     def on_train_start(self) -> None:
         self.curves = {name: curve.to(self.device) for name, curve in self.curves.items()}

@@ -59,21 +59,29 @@ class GammaSchedule(GammaControl):
 class GammaBudget(GammaControl):
     """Moves γ in small multiplicative steps until the mean opacity meets a budget.
 
-    The steps follow the relative miss, and also its change, which damps the swing that the mask's inertia causes.
+    A faint patch learns slowly, so the aim glides from the starting opacity to the budget over the first steps. γ
+    follows the relative miss, and also its change, which damps the swing that the mask's inertia causes.
     """
 
-    START, LIMITS = 30.0, (1e-2, 1e6)
-    MISS_GAIN, CHANGE_GAIN, LARGEST_STEP = 0.15, 3.0, 0.2
+    START, LIMITS = 10.0, (1e-2, 1e6)
+    MISS_GAIN, CHANGE_GAIN, LARGEST_STEP, AMPLE_GLIDE = 0.3, 3.0, 0.2, 160
 
-    def __init__(self, count: int, budget: float) -> None:
-        super().__init__(gamma=torch.full((count,), self.START), miss=torch.zeros(count))
-        self.budget = budget
+    def __init__(self, count: int, budget: float, start: float, glide_steps: int) -> None:
+        super().__init__(gamma=torch.full((count,), self.START), miss=torch.zeros(count), step=torch.tensor(0))
+        self.budget, self.start, self.glide_steps = budget, start, glide_steps
+        # A short fit has fewer steps in which to find its γ.
+        self.miss_gain = self.MISS_GAIN * min(5, max(1, self.AMPLE_GLIDE / glide_steps))
 
     def gamma(self) -> Tensor:
         return self.state["gamma"]
 
     def update(self, loss: Tensor, obtrusiveness: Tensor) -> None:
-        miss = obtrusiveness / self.budget - 1
-        step = self.MISS_GAIN * miss + self.CHANGE_GAIN * (miss - self.state["miss"])
-        factor = step.clamp(-self.LARGEST_STEP, self.LARGEST_STEP).exp()
-        self.state = {"gamma": (self.gamma() * factor).clamp(*self.LIMITS), "miss": miss}
+        glided = (self.state["step"] / self.glide_steps).clamp(max=1)
+        miss = obtrusiveness / (self.start * (self.budget / self.start) ** glided) - 1
+        change = self.miss_gain * miss + self.CHANGE_GAIN * (miss - self.state["miss"])
+        factor = change.clamp(-self.LARGEST_STEP, self.LARGEST_STEP).exp()
+        self.state = {
+            "gamma": (self.gamma() * factor).clamp(*self.LIMITS),
+            "miss": miss,
+            "step": self.state["step"] + 1,
+        }

@@ -21,7 +21,7 @@ from patchsweep.schema import Many, Schema
 from patchsweep.victims.classifier import Classifier
 
 BUDGET_TOLERANCE = 0.02
-SCHEDULE_START_OPACITY = 0.5
+START_OPACITY, GLIDE_SHARE = 0.5, 0.4
 
 
 class Schedule(Schema):
@@ -51,22 +51,31 @@ class TranslucentBank(PatchBank):
 
     def __init__(self, victim: Classifier, goals: Sequence[Goal], settings: TranslucentOptimiser, seed: int) -> None:
         super().__init__(victim, goals, settings, seed)
-        start = SCHEDULE_START_OPACITY if isinstance(settings.control, Schedule) else settings.control
-        self.mask = nn.Parameter(torch.full_like(self.outline, start))
+        self.start = max(START_OPACITY, 0 if isinstance(settings.control, Schedule) else settings.control)
+        self.mask = nn.Parameter(torch.full_like(self.outline, self.start))
 
     def opacity(self) -> Tensor:
         return self.outline * self.mask
 
-    def penalty(self) -> Tensor:
+    def objective(self, logits: Tensor) -> Tensor:
         obtrusiveness = self.opacity().mean(dim=(1, 2, 3))
         self.record(obtrusiveness=obtrusiveness, gamma=self.gamma)
-        return self.gamma * obtrusiveness**2
+        return self.cross_entropy(logits) + self.gamma * obtrusiveness**2
+
+    def constrain(self) -> None:
+        """A penalty cannot add opacity, so a mask that stays under its budget with γ at its floor is lifted to it."""
+        super().constrain()
+        if not isinstance(budget := self.settings.control, Schedule):
+            obtrusiveness = self.opacity().mean(dim=(1, 2, 3))
+            room = (self.outline.mean(dim=(1, 2, 3)) - obtrusiveness).clamp(min=1e-6)
+            lift = ((budget - obtrusiveness) / room).clamp(0, 1) * (self.gamma <= GammaBudget.LIMITS[0])
+            self.mask.add_((1 - self.mask) * lift.view(-1, 1, 1, 1))
 
     def configure_callbacks(self) -> Callback:
         control, count = self.settings.control, len(self.goals)
         if isinstance(control, Schedule):
             return GammaSchedule(count, control.gammas, control.threshold, control.patience)
-        return GammaBudget(count, control)
+        return GammaBudget(count, control, self.start, math.ceil(GLIDE_SHARE * self.settings.steps))
 
 
 class TranslucentAttack(EotAttack):
@@ -99,7 +108,8 @@ class TranslucentAttack(EotAttack):
             if missed:
                 warnings.append(
                     f"The budget attack.obtrusiveness={self.obtrusiveness:g} was not met for {some_of(missed)}. "
-                    "Raise attack.steps if it is above; if it is below, more opacity did not help."
+                    + ("A circle covers at most 0.785 of its square. " if self.shape == "circle" else "")
+                    + "More attack.steps give γ more time."
                 )
         else:
             stuck = [n for n, c in trained.items() if c.history is not None and c.history.gamma.nunique() == 1]

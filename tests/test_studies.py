@@ -1,0 +1,66 @@
+import re
+from importlib.resources import files
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from patchsweep.attacks.targets import Targets
+from patchsweep.report.groups import target_groups
+from patchsweep.report.sweep import read_sweeps
+from patchsweep.tasks.settings import Settings
+from patchsweep.victims.classes import Classes
+from tests.conftest import composed
+
+STUDIES = sorted(
+    p.name.removesuffix(".yaml") for p in (files("patchsweep.conf") / "experiment").iterdir() if p.is_file()
+)
+FIRST_FIGURE = {
+    "rotation": "rotation-grid",
+    "joint": "joint-grid",
+    "location": "location-groups",
+    "scale": "scale-grid",
+}
+BRIEFLY = ["attack.steps=2", "test.images=3", "target.sample=3", "~test.rotation", "~test.scale"]
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_every_study_has_its_size_and_a_make_target(study):
+    settings = Settings.parse(composed(f"experiment={study}"))
+    size = (settings.victim.name, settings.target.sample, settings.test.images >= 512)
+    assert size == (("resnet18.tv_in1k", 5, False) if study.endswith("small") else ("resnet50.tv_in1k", 100, True))
+    targets = re.search(r"STUDIES := (.*)", (Path(__file__).parent.parent / "Makefile").read_text())[1].split()
+    assert study.removesuffix("_small").replace("_", "-") in targets
+
+
+@pytest.mark.parametrize("study", [study for study in STUDIES if study.endswith("small")])
+def test_every_study_runs_as_a_sweep_and_draws_its_figure(cli, study):
+    outcome = cli(f"experiment={study}", *BRIEFLY)
+    assert outcome.code == 0
+    assert (outcome.folder / f"{FIRST_FIGURE.get(study.partition('_')[0], 'obtrusiveness-classes')}.png").is_file()
+    sweep = read_sweeps([outcome.folder])
+    assert len({str(job.settings) for job in sweep.finished}) == len(sweep.jobs)
+    assert len(sweep.jobs) == 1 or "left in the sweep" in outcome.err
+
+
+def test_a_smaller_sample_of_classes_is_part_of_a_larger_one():
+    few, many = (Targets(classes=None, sample=n).resolve(Classes.imagenet("imagenet-1k"), []) for n in (5, 100))
+    assert few == many[:5] and len(set(many)) == 100
+
+
+def test_the_groups_are_the_ends_and_the_middle_of_the_ranking():
+    rates = pd.DataFrame({"target": range(100), "value": [target / 100 for target in range(100)]})
+    groups = {name: sorted(targets) for name, targets in target_groups(rates, 15).items()}
+    assert groups == {"top": [*range(85, 100)], "middle": [*range(43, 58)], "worst": [*range(15)]}
+    assert target_groups(rates[:2], 15) == {"all": [1, 0]}
+
+
+def test_the_location_table_holds_each_groups_statistics(cli):
+    large = ["transform.scale_max=0.7", "attack.steps=15", "~test.rotation", "~test.scale"]
+    folder = cli("-m", "location=random,min_saliency", "test=location", "target.classes=[2,3]", *large).folder
+    summary = pd.read_csv(folder / "summary.csv").query("patch == 'trained'").dropna(subset="test_location")
+    expected = summary.groupby(["location", "test_location"]).value.agg(["mean", "std", "max", "min"])
+    table = pd.read_csv(folder / "location-groups.csv").set_index(["location", "test_location"]).sort_index()
+    assert len(table) == 6 and table["std"].max() > 0
+    assert table[["mean", "std", "best", "worst"]].to_numpy() == pytest.approx(expected.to_numpy())
+    assert "tested at min_saliency" in (folder / "report.html").read_text()
