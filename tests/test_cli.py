@@ -134,6 +134,7 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["test.location=[centre]"], "max_saliency"),
         (["experiment=figure9"], "rotation_small"),
         (["target.classes=[toster]"], "Did you mean toaster"),
+        (["~victim.class_names"], "victim.class_names="),
         (["target.classes=[5]"], "0 to 4"),
         (["target.classes=[]"], "at least one"),
         (["target=sample100"], "5 classes"),

@@ -42,10 +42,10 @@ class SampleData(DataSource):
         ]
         photos = [Example(path, path.name, pixel_digest(path)) for path in paths]
         split = self.divide(Listing(sorted(photos, key=lambda photo: digest(seed, "order", photo.source)), []))
-        tested = "" if self.test_root else f", and tested on crops of {len(split.test)} others"
+        tested = "" if self.test_root else f", and of {len(split.test)} others for testing"
         note = (
-            f"This is the demonstration set: patches are trained on crops of {len(split.train)} unlabelled "
-            f"photographs{tested}. For figures to publish, use data=folder or data=imagenet."
+            f"This is the demonstration set: crops of {len(split.train)} unlabelled photographs for training"
+            f"{tested}. For figures to publish, use data=folder or data=imagenet."
         )
         return Splits(
             _crops(split.train, self.train_crops, seed),

@@ -19,7 +19,8 @@ def _simplified(name: str) -> str:
 class Classes:
     """`aliases[i]` lists the names of output i, the one to display first."""
 
-    def __init__(self, aliases: Sequence[Sequence[str]]) -> None:
+    def __init__(self, aliases: Sequence[Sequence[str]], advice: str = "") -> None:
+        self._advice = advice
         self.names = [names[0] for names in aliases]
         self._indices: dict[str, set[int]] = defaultdict(set)
         for index, names in enumerate(aliases):
@@ -47,7 +48,7 @@ class Classes:
         else:
             found = self._indices.get(name, set())
         if not found:
-            raise InputError(f"The victim has no class '{query}'.{suggestion(name, self._indices)}")
+            raise InputError(f"The victim has no class '{query}'.{self._advice or suggestion(name, self._indices)}")
         if len(found) > 1:
             options = some_of(f"{index} ({self.names[index]})" for index in sorted(found))
             raise InputError(f"'{query}' names several classes: {options}. Use the index or the WordNet id.")

@@ -107,4 +107,5 @@ def _classes(settings: TimmVictim, model: Any) -> Classes:
         return Classes([[str(name)] for name in names])
     if subset := infer_imagenet_subset(model):
         return Classes.imagenet(subset)
-    return Classes([[f"class {index}"] for index in range(model.num_classes)])
+    advice = f" Its {model.num_classes} classes have indices only, unless victim.class_names= gives a file of names."
+    return Classes([[f"class {index}"] for index in range(model.num_classes)], advice)
