@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic_core import PydanticCustomError
 
 from patchsweep.errors import InputError, suggestion
 
@@ -27,21 +28,33 @@ class Schema(BaseModel):
 
 def _explain(error: ValidationError, config: dict[str, Any]) -> str:
     problem = error.errors()[0]
-    path = [part for part in problem["loc"] if isinstance(part, str)]
+    # Pydantic's location also holds list positions and the names of a union's members.
+    path, node = [], config
+    for part in problem["loc"]:
+        if isinstance(node, dict):
+            path.append(str(part))
+            parent, node = node, node.get(str(part), ())
     key = ".".join(path)
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
     if problem["type"] == "extra_forbidden":
-        for part in path[:-1]:
-            config = config[part]
-        return f"There is no setting {key}.{suggestion(path[-1], set(config) - {path[-1]})} See --help."
+        return f"There is no setting {key}.{suggestion(path[-1], set(parent) - {path[-1]})} See --help."
     if problem["type"] == "missing" or problem["input"] is None:
         return f"{key} is not set. Add {key}=... to the command."
-    return f"{key}={problem['input']} is not valid: {problem['msg'].replace('Input should', 'it should')}."
+    is_list_for_number = isinstance(problem["input"], list) and problem["type"] in ("int_type", "float_type")
+    advice = f" To sweep, leave out the brackets: -m {key}=1,2." if is_list_for_number else ""
+    return f"{key}={problem['input']} is not valid: {problem['msg'].replace('Input should', 'it should')}.{advice}"
 
 
 def _as_sequence(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _not_empty(path: Any) -> Any:
+    """An empty path, as from a shell variable that is not set, would mean the current folder."""
+    if path == "":
+        raise PydanticCustomError("empty_path", "it should be a path")
+    return path
 
 
 def _build_component(config: Any) -> Any:
@@ -60,4 +73,4 @@ def _build_component(config: Any) -> Any:
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_sequence)]
 # A config group whose `_target_` names the Schema subclass that the other keys fill.
 Component = Annotated[T, BeforeValidator(_build_component)]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]

@@ -100,6 +100,13 @@ def test_ordinary_paths_need_no_quoting(cli, tiny_files, tmp_path, name):
     assert outcome.code == 0 and len(summary_of(outcome))
 
 
+def test_a_sweep_does_not_take_its_own_outputs_for_data(cli, tiny_files, tmp_path):
+    shutil.copytree(tiny_files / "images", tmp_path, dirs_exist_ok=True)
+    outcome = cli("-m", "data.root=.", "transform.rotation_max=0,90")
+    tested = [set(pd.read_parquet(outcome.folder / f"{job}/records.parquet").image) for job in (0, 1)]
+    assert outcome.code == 0 and tested[0] == tested[1]
+
+
 def test_paths_can_be_swept(cli, tiny_files, tmp_path):
     for name in ("été", "a b"):
         shutil.copytree(tiny_files / "images", tmp_path / name)
@@ -117,7 +124,16 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["defense=magic"], "Choose from none"),
         (["task=dance"], "Choose from evaluate"),
         (["seed=0,1"], "Add -m"),
-        (["oops"], "--help"),
+        (["oops"], "key=value"),
+        (["-m", "seed=shuffle(0,1)"], "shuffle"),
+        (["-m", "experiment=rotation,joint"], "one by one"),
+        (["experiment=rotation", "transform=full"], "own ranges"),
+        (["experiment=rotation", "attack=file"], "test=rotation"),
+        (["transform.rotation_max=[0,36]"], "To sweep"),
+        (["victim.input_size=8"], "victim.input_size=8 is"),
+        (["victim.name=hf-hub:"], "not a timm model"),
+        (["data.root="], "data.root= is not valid"),
+        (["data.root=out"], "among the images"),
         (["transform.scale_min=0.5"], "above transform.scale_max"),
         (["-m", "transform.rotation_max=0,200"], "transform.rotation_max=200"),
         (["transform.rotation_max=nan"], "transform.rotation_max"),

@@ -8,6 +8,8 @@ from PIL import Image
 
 import patchsweep
 from patchsweep.errors import InputError
+from patchsweep.report.plotting import ROTATION
+from patchsweep.report.sweep import read_sweeps
 
 FILE = ["attack=file", "~attack.steps"]
 
@@ -26,6 +28,31 @@ def test_an_exported_patch_scores_the_same_from_its_file(cli):
     assert "Warning" not in given.out
     wider = cli(*FILE, f"attack.path={trained.folder}/patch-1.png", "transform.rotation_max=90", folder="wider")
     assert "was trained at ±22.5°" in wider.out
+    [job] = read_sweeps([wider.folder]).jobs
+    assert ROTATION.was_trained(job, 0) and not ROTATION.was_trained(job, 90)
+
+
+def test_a_patch_is_not_tested_on_its_training_images_unawares(cli, job, tiny_files):
+    given = [*FILE, f"attack.path={cli('attack.steps=12').folder}/patch-2.png"]
+    trained_on = {example.name for example in job().splits.train}
+    reseeded = cli(*given, "seed=1", folder="reseeded")
+    tested = set(pd.read_parquet(reseeded.folder / "records.parquet").image)
+    assert 0 < len(tested) < 12 and not tested & trained_on and "Left out of the test" in reseeded.out
+    asked_for = cli(*given, f"data.test_root={tiny_files}/images", folder="asked")
+    assert "trained on 24 of these test images" in asked_for.out
+
+
+def test_a_patch_keeps_its_class_when_the_names_are_numbers(cli, tmp_path):
+    (tmp_path / "names.txt").write_text("0\n1\n10\n2\n3")
+    victim = ["victim.class_names=names.txt", "data.labels=false"]
+    trained = cli(*victim, "target.classes=10")
+    given = cli(*victim, *FILE, f"attack.path={trained.folder}/patch-2.png", folder="given")
+    assert set(pd.read_csv(given.folder / "summary.csv").target) == {2}
+
+
+def test_a_run_does_not_replace_the_patch_that_it_is_given(cli):
+    patch = cli().folder / "patch-2.png"
+    assert cli(*FILE, f"attack.path={patch}").code == 2 and patch.is_file()
 
 
 def test_patches_by_victims_give_a_transfer_table(cli, tiny_files, tmp_path, red):
@@ -34,7 +61,7 @@ def test_patches_by_victims_give_a_transfer_table(cli, tiny_files, tmp_path, red
     victims = f"victim.checkpoint={tiny_files}/weights.pt,other.pt"
     outcome = cli("-m", *FILE, "attack.path=red.png,blue é.png", victims, f"data.test_root={tiny_files}/images")
     assert outcome.code == 0 and (outcome.folder / "sweep-grid.png").is_file()
-    assert "does not say what it was made for" in outcome.out
+    assert "names no target, and was scored for toaster" in outcome.out and "as trained" not in outcome.out
     summary = patchsweep.read_sweep(outcome.folder)
     assert summary.query("metric == 'obtrusiveness'").value.tolist() == pytest.approx([1, 1, 0.1, 0.1])
     assert set(summary.query("metric == 'clean_accuracy'").n) == {40}

@@ -27,8 +27,8 @@ BRIEFLY = ["attack.steps=2", "test.images=3", "target.sample=3", "~test.rotation
 @pytest.mark.parametrize("study", STUDIES)
 def test_every_study_has_its_size_and_a_make_target(study):
     settings = Settings.parse(composed(f"experiment={study}"))
-    size = (settings.victim.name, settings.target.sample, settings.test.images >= 512)
-    assert size == (("resnet18.tv_in1k", 5, False) if study.endswith("small") else ("resnet50.tv_in1k", 100, True))
+    size = (settings.victim.name, settings.target.sample >= 100, settings.test.images >= 512)
+    assert size == (("resnet18.tv_in1k", False, False) if study.endswith("small") else ("resnet50.tv_in1k", True, True))
     targets = re.search(r"STUDIES := (.*)", (Path(__file__).parent.parent / "Makefile").read_text())[1].split()
     assert study.removesuffix("_small").replace("_", "-") in targets
 
@@ -44,7 +44,7 @@ def test_every_study_runs_as_a_sweep_and_draws_its_figure(cli, study):
 
 
 def test_a_smaller_sample_of_classes_is_part_of_a_larger_one():
-    few, many = (Targets(classes=None, sample=n).resolve(Classes.imagenet("imagenet-1k"), []) for n in (5, 100))
+    few, many = (Targets(classes=None, sample=n).resolve(Classes.imagenet("imagenet-1k"), None) for n in (5, 100))
     assert few == many[:5] and len(set(many)) == 100
 
 

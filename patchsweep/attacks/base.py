@@ -52,10 +52,19 @@ class Attack(Schema):
     name: str
 
     @abstractmethod
-    def patch_shape(self) -> Shape: ...
+    def patch_shape(self) -> Shape:
+        """The shape that has to fit in the image."""
 
-    def default_targets(self, classes: Classes) -> list[int | str]:
-        return ["toaster"]
+    def known_images(self) -> set[str]:
+        """The short digests of the photographs that a ready-made patch was trained on."""
+        return set()
+
+    def trained_for(self, bench: Workbench) -> Support | None:
+        """The ranges that the patches were made for, if they are known."""
+        return bench.support
+
+    def default_targets(self, classes: Classes) -> list[int]:
+        return [classes.index("toaster")]
 
     @abstractmethod
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:

@@ -7,8 +7,9 @@ from typing import ClassVar
 import torch
 
 from patchsweep.attacks.base import Attack, Candidate, Workbench
+from patchsweep.errors import some_of
 from patchsweep.geometry.patch import Patch, outline, to_bytes
-from patchsweep.geometry.ranges import Shape
+from patchsweep.geometry.ranges import Shape, Support
 from patchsweep.schema import UserPath
 from patchsweep.victims.classes import Classes
 
@@ -29,32 +30,35 @@ class FileAttack(Attack):
     def patch_shape(self) -> Shape:
         return self._patch().shape
 
-    def default_targets(self, classes: Classes) -> list[int | str]:
+    def known_images(self) -> set[str]:
+        return set(self._patch().about.get("trained_on", []))
+
+    def trained_for(self, bench: Workbench) -> Support | None:
+        about = self._patch().about
+        return Support(tuple(about["rotation"]), tuple(about["scale"]), about["location"]) if about else None
+
+    def default_targets(self, classes: Classes) -> list[int]:
         about = self._patch().about
         if "target" not in about:
             return super().default_targets(classes)
         # Another victim may number its classes differently; a name alone may be ambiguous.
         same_numbering = classes.names[about["target"] : about["target"] + 1] == [about["target_name"]]
-        return [about["target"] if same_numbering else about["target_name"]]
+        return [about["target"] if same_numbering else classes.index(about["target_name"])]
 
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
         patch = self._patch()
         return [Candidate("trained", target, patch, obtrusiveness=patch.obtrusiveness) for target in targets]
 
     def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
-        about, support = self._patch().about, bench.support
-        if "target" not in about:
+        trained = self.trained_for(bench)
+        if trained is None:
+            names = some_of(bench.victim.classes.names[candidate.target] for candidate in candidates)
             return [
-                f"{self.path.name} does not say what it was made for. Its target is this command's (target.classes), "
-                "and 'as trained' means this command's ranges (transform)."
+                f"{self.path.name} names no target, and was scored for {names}. Set target.classes if that is wrong."
             ]
-        if [about["rotation"], about["scale"], about["location"]] != [
-            [*support.rotation],
-            [*support.scale],
-            support.location,
-        ]:
+        if trained != bench.support:
             return [
-                f"{self.path.name} was trained at ±{about['rotation'][1]:g}°, scale {about['scale'][0]:g} to "
-                f"{about['scale'][1]:g}, location {about['location']}. Here 'as trained' means this command's ranges."
+                f"{self.path.name} was trained at ±{trained.rotation[1]:g}°, scale {trained.scale[0]:g} to "
+                f"{trained.scale[1]:g}, location {trained.location}. It is placed here as transform and location say."
             ]
         return []

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import pandas as pd
@@ -19,6 +19,7 @@ from patchsweep.geometry.patch import Patch, to_bytes
 from patchsweep.hashing import digest
 from patchsweep.progress import progress_bar
 from patchsweep.store import Entry, locked
+from patchsweep.victims.classifier import Classifier
 from patchsweep.victims.saliency import stored_saliency
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ def fit_patches(
                 if still_missing := [goal for goal in members if not entries[goal].is_intact()]:
                     bank = make_bank(bench.victim, still_missing, settings, bench.seed)
                     _fit(bank, steps, [entries[goal] for goal in still_missing], bench, bar)
-    return [_load(goal, entries[goal]) for goal in goals]
+    trained_on = sorted({example.short_digest for example in order})
+    return [_load(goal, entries[goal], bench.victim, trained_on) for goal in goals]
 
 
 def _banks(goals: Sequence[Goal], bank_size: int) -> Iterator[list[Goal]]:
@@ -80,21 +82,17 @@ def _fit(bank: PatchBank, steps: TrainingSteps, entries: list[Entry], bench: Wor
 
 def _store(bank: PatchBank, entries: list[Entry], bench: Workbench) -> None:
     for member, (goal, pixels) in enumerate(zip(bank.goals, to_bytes(bank()), strict=True)):
-        about = {
-            "target": goal.target,
-            "target_name": bench.victim.classes.names[goal.target],
-            "victim": bench.victim.name,
-            "device": bench.trainer.device,
-            "precision": bench.trainer.arithmetic,
-            **asdict(goal.support),
-        }
+        about = {"device": bench.trainer.device, "precision": bench.trainer.arithmetic}
         with entries[member].writing() as folder:
             Patch(pixels, goal.shape, about).save(folder / "patch.png")
             bank.history(member).to_parquet(folder / "history.parquet")
 
 
-def _load(goal: Goal, entry: Entry) -> Candidate:
+def _load(goal: Goal, entry: Entry, victim: Classifier, trained_on: list[str]) -> Candidate:
+    """Names are added here and not stored, because they are no part of the key."""
     patch = Patch.load(entry.folder / "patch.png", allow_transparent=True)
+    names = {"target": goal.target, "target_name": victim.classes.names[goal.target], "victim": victim.name}
+    patch = replace(patch, about=names | asdict(goal.support) | patch.about | {"trained_on": trained_on})
     return Candidate("trained", goal.target, patch, pd.read_parquet(entry.folder / "history.parquet"))
 
 

@@ -1,6 +1,6 @@
 """The `target` group: the classes that patches aim at."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from pydantic import PositiveInt, StrictInt
 
@@ -14,7 +14,7 @@ class Targets(Schema):
     classes: Many[StrictInt | str] | None
     sample: PositiveInt | None
 
-    def resolve(self, classes: Classes, default: Sequence[int | str]) -> list[int]:
+    def resolve(self, classes: Classes, default: Callable[[Classes], list[int]]) -> list[int]:
         if self.classes is None and self.sample:
             if self.sample > len(classes):
                 raise InputError(f"target.sample={self.sample} is more than the victim's {len(classes)} classes.")
@@ -23,6 +23,6 @@ class Targets(Schema):
         if self.classes == ():
             raise InputError("target.classes is empty. Give at least one class, as in target.classes=[859,banana].")
         try:
-            return list(dict.fromkeys(classes.index(query) for query in self.classes or default))
+            return list(dict.fromkeys(map(classes.index, self.classes))) if self.classes else default(classes)
         except InputError as error:
             raise InputError(f"{error}\nSet target.classes to indices, names or WordNet ids.") from error

@@ -17,6 +17,7 @@ from patchsweep.attacks.eot import MIN_SIZE, EotAttack
 from patchsweep.attacks.fitting import fit_patches
 from patchsweep.attacks.gamma import GammaBudget, GammaSchedule
 from patchsweep.errors import InputError, some_of
+from patchsweep.geometry.ranges import Shape
 from patchsweep.schema import Many, Schema
 from patchsweep.victims.classifier import Classifier
 
@@ -82,6 +83,9 @@ class TranslucentAttack(EotAttack):
     obtrusiveness: Annotated[float, Field(gt=0, le=1)] | None
     schedule: Schedule
     control_steps: Steps | None
+
+    def patch_shape(self) -> Shape:
+        return "square"  # The control's, whatever the translucent patch's.
 
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
         goals, optimiser = self.goals(bench, targets), self.optimiser()

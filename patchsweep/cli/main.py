@@ -41,7 +41,14 @@ def launch(config: DictConfig) -> None:
         print(
             f"\nJob {number} ({number + 1} of {len(plan['jobs'])}{_time_left(plan, number)}): {values}", file=sys.stderr
         )
-    run_job(lambda: Evaluation.checked(settings).run(folder), folder, plan["id"], number)
+
+    def work() -> None:
+        # The report labels a job from the plan.
+        if settings != plan["jobs"][number]["settings"]:
+            raise RuntimeError("The sweeper gave this job other settings than were planned for it.")
+        Evaluation.checked(settings).run(folder)
+
+    run_job(work, folder, plan["id"], number)
     log_job(LoggerSettings.parse(settings["logger"]), read_job(plan, number, folder))
 
 

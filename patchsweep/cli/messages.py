@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from hydra.errors import MissingConfigException
+from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
 from patchsweep.errors import first_line, suggestion
@@ -26,6 +26,8 @@ def explain(error: Exception) -> str:
         if key in owners:
             return f"The setting {key} exists only with {' or '.join(owners[key])}. Add that to the command."
         return f"There is no setting {key}.{suggestion(key, owners)} See --help."
+    if isinstance(error, OverrideParseException):
+        return f"'{error.override}' is not of the form key=value. Put no spaces around = and commas; see --help."
     if "Ambiguous value for argument" in text:
         return f"{first_line(error)}. Add -m to sweep over the values, or write a list as key=[a,b]."
     return f"{first_line(error).rstrip('.')}. See --help."

@@ -58,6 +58,7 @@ class Planner(Callback):
         try:
             folder = Path(config.hydra[mode].dir).absolute()
             jobs, swept = _expand([*preset, *config.hydra.overrides.task], config.hydra.job.config_name)
+            _check_inputs_are_safe(jobs, folder)
             _check(jobs)
             make_folder(folder, f"hydra.{mode}.dir")
             if jobs[0]["settings"]["task"] != "report":
@@ -76,6 +77,7 @@ def _expand(arguments: list[str], config_name: str) -> tuple[list[dict[str, Any]
     """The jobs in the order in which Hydra's sweeper numbers them, and the keys that vary."""
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     overrides = parser.parse_overrides(arguments)
+    _check_overrides(overrides)
     jobs = []
     for job in BasicSweeper.split_arguments(overrides, None)[0]:
         config = compose(config_name, job, return_hydra_config=True)
@@ -87,6 +89,31 @@ def _expand(arguments: list[str], config_name: str) -> tuple[list[dict[str, Any]
         raise InputError("The sweep has no jobs, because one of its ranges is empty. Check the range's ends.")
     last = {override.key_or_group: override for override in overrides}
     return jobs, [key for key, override in last.items() if override.is_sweep_override()]
+
+
+def _check_overrides(overrides: list[Override]) -> None:
+    """Refuse what Hydra would accept, and then not do as typed."""
+    typed = {override.key_or_group: override for override in overrides}
+    if any(getattr(override.value(), "shuffle", False) for override in overrides):
+        raise InputError("shuffle() is not supported, since jobs are numbered in the order of their values. Drop it.")
+    if "experiment" not in typed:
+        return
+    if typed["experiment"].is_sweep_override():
+        raise InputError("Each experiment is a sweep of its own. Run them one by one, and join them with task=report.")
+    if "transform" in typed:
+        raise InputError("An experiment sets its own ranges. Change single keys, as in transform.rotation_max=90.")
+    if "attack" in typed and typed["attack"].value() == "file":
+        raise InputError("An experiment trains its patches. For a given patch, pick a grid such as test=rotation.")
+
+
+def _check_inputs_are_safe(jobs: list[dict[str, Any]], folder: Path) -> None:
+    for settings in (job["settings"] for job in jobs):
+        patch = Path(str(settings["attack"].get("path"))).expanduser().resolve()
+        if layout.PATCH_FILE.fullmatch(patch.name) and patch.is_relative_to(folder.resolve()):
+            raise InputError(f"The run would replace its own input {patch}. Set hydra.run.dir to another folder.")
+        for key in ("root", "test_root"):
+            if (root := settings["data"].get(key)) and Path(str(root)).expanduser().resolve() == folder.resolve():
+                raise InputError(f"The run would write among the images of data.{key}. Set hydra.run.dir elsewhere.")
 
 
 def _typed(override: Override) -> str:

@@ -35,6 +35,11 @@ class Example:
         return self.digest + self._crop_suffix
 
     @property
+    def short_digest(self) -> str:
+        """What a patch file records of each photograph that it was trained on."""
+        return self.digest[:12]
+
+    @property
     def _crop_suffix(self) -> str:
         return f"@{','.join(map(str, self.crop))}" if self.crop else ""
 

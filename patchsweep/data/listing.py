@@ -40,6 +40,9 @@ def image_names(root: Path) -> list[str]:
     names = []
     for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
         subfolders[:] = [name for name in subfolders if not name.startswith(".") and name not in SYSTEM_FOLDERS]
+        if _is_our_output(Path(folder), files):
+            subfolders.clear()
+            continue
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
         names += [
             prefix + name
@@ -51,6 +54,12 @@ def image_names(root: Path) -> list[str]:
     return sorted(names)
 
 
+def _is_our_output(folder: Path, files: list[str]) -> bool:
+    """Runs, reports and stores hold pictures too, among them patched copies of the test images."""
+    is_store_entry = folder.parent.name == "patches" and "history.parquet" in files
+    return is_store_entry or {"sweep.json", "pooled.csv"} & set(files) != set()
+
+
 def folder_labels(root: Path, names: Sequence[str], lookup: ClassLookup) -> dict[str, int]:
     """Each image's class, from the name of its top folder. Empty for a flat folder."""
     folders = {name: name.partition("/")[0] for name in names if "/" in name}
@@ -58,6 +67,10 @@ def folder_labels(root: Path, names: Sequence[str], lookup: ClassLookup) -> dict
     if folders and len(folders) < len(names):
         loose = some_of((name for name in names if name not in folders), 3)
         raise InputError(f"{root} holds both folders and loose images ({loose}). Move those, {unlabelled}.")
+    if "train" in (top := set(folders.values())) and top <= {"train", "val", "valid", "validation", "test"}:
+        raise InputError(
+            f"{root} is already split. Use data.root={root / 'train'}, and data.test_root= for its test part."
+        )
     classes = {}
     for folder in sorted(set(folders.values())):
         try:

@@ -42,10 +42,9 @@ class SampleData(DataSource):
         ]
         photos = [Example(path, path.name, pixel_digest(path)) for path in paths]
         split = self.divide(Listing(sorted(photos, key=lambda photo: digest(seed, "order", photo.source)), []))
-        tested = "" if self.test_root else f", and of {len(split.test)} others for testing"
         note = (
-            f"This is the demonstration set: crops of {len(split.train)} unlabelled photographs for training"
-            f"{tested}. For figures to publish, use data=folder or data=imagenet."
+            f"This is the demonstration set: crops of {len(photos)} unlabelled photographs, split by photograph. "
+            "For figures to publish, use data=folder or data=imagenet."
         )
         return Splits(
             _crops(split.train, self.train_crops, seed),

@@ -1,6 +1,7 @@
 """What every data set offers: train, validation and test images that do not overlap."""
 
 from abc import abstractmethod
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Self
@@ -47,8 +48,14 @@ class DataSource(Schema):
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         """The data set's own three splits."""
 
-    def splits(self, seed: int, lookup: ClassLookup, *, test_images: int, fitting: bool) -> Splits:
-        """The images of one job. `fitting` says whether anything learns from the training images."""
+    def splits(
+        self, seed: int, lookup: ClassLookup, *, test_images: int, fitting: bool, known: Set[str] = frozenset()
+    ) -> Splits:
+        """The images of one job.
+
+        `fitting` says whether anything learns from the training images. `known` holds the short digests of the
+        photographs that a given patch was trained on.
+        """
         splits = self.read(seed, lookup) if fitting or not self.test_root else Splits()
         if self.test_root:
             listing = self.read_folder(self.test_root, seed, lookup, max(self.max_images, test_images))
@@ -59,6 +66,12 @@ class DataSource(Schema):
                     "Remove them from one side, or leave data.test_root out to have one folder split."
                 )
             splits = replace(splits, test=listing.examples, notes=splits.notes + listing.notes)
+        elif seen := {example.source for example in splits.test if example.short_digest in known}:
+            note = f"Left out of the test, because the patch was trained on them: {some_of(sorted(seen), 3)}."
+            unseen = [example for example in splits.test if example.source not in seen]
+            if not unseen:
+                raise InputError("The patch was trained on every test image. Use its seed, or other images.")
+            splits = replace(splits, test=unseen, notes=[*splits.notes, note])
         if not splits.test or (fitting and len(splits.train) < MIN_TRAINING_IMAGES):
             raise InputError(
                 f"Too few different images: the split leaves {len(splits.train)} to train on and {len(splits.test)} "

@@ -81,7 +81,9 @@ class Patch:
 
     def save(self, path: Path) -> None:
         text = PngImagePlugin.PngInfo()
-        text.add_text(PNG_KEY, json.dumps({"format": FORMAT_VERSION, "shape": self.shape, "about": self.about}))
+        text.add_text(
+            PNG_KEY, json.dumps({"format": FORMAT_VERSION, "shape": self.shape, "about": self.about}), zip=True
+        )
         with replacing(path) as partial:
             to_pil_image(self.pixels).save(partial, "PNG", pnginfo=text)
 

@@ -66,9 +66,9 @@ def as_trained(sweep: Sweep) -> Iterator[Drawing]:
         axes.set(xlabel="Success (%), with 95% interval", xlim=(-2, 102), ylim=(len(jobs) - 0.5, -0.5))
         axes.set_ylabel(sweep.heading.replace(", ", ",\n"))
         axes.grid(axis="x", alpha=0.25)
-        figure.suptitle(f"Success when placed as in training: {subject(sweep)}")
+        figure.suptitle(f"Success when placed {sweep.base_cell}: {subject(sweep)}")
         _legend(axes, "patch", keys)
-        yield Drawing(name, "Each patch beside its controls, with placements drawn as in training.", figure)
+        yield Drawing(name, "Each patch beside its controls, placed as transform and location say.", figure)
 
 
 def training_curves(sweep: Sweep) -> Iterator[Drawing]:

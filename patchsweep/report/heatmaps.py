@@ -17,7 +17,7 @@ from patchsweep.report.tables import subject
 
 ROWS_PER_FIGURE, PANELS_PER_FIGURE, MOST_LABELLED_COLUMNS = 30, 6, 20
 OUTLINE = "#E8112D"
-OUTLINE_NOTE = "red outline: inside the training range"
+OUTLINE_NOTE = "Red outline: inside the training range"
 
 
 def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
@@ -33,7 +33,8 @@ def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
         for row, job in enumerate(jobs):
             if not job.finished:
                 axes.text((len(columns) - 1) / 2, row, f"job {job.name}: {job.state}", ha="center", va="center")
-        axes.set(xlabel=f"{axis.title} ({OUTLINE_NOTE})", ylabel=sweep.heading.replace(", ", ",\n"))
+        note = f"\n{OUTLINE_NOTE}" if np.any(trained) else ""
+        axes.set(xlabel=axis.title + note, ylabel=sweep.heading.replace(", ", ",\n"))
         figure.suptitle(f"Success by test {axis.name}: {subject(sweep)}")
         figure.colorbar(image, label="Success (%)", pad=0.02)
         yield Drawing(name, f"Success rate of each job at each test {axis.name}.", figure)
@@ -54,7 +55,8 @@ def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
             axes.set(xlabel=f"Test {x.name}", ylabel=f"Test {y.name}")
             axes.set_title(title, fontsize=8)
             axes.tick_params(axis="x", labelrotation=45 if across > 1 else 0)
-        figure.suptitle(f"Success over the joint grid: {subject(sweep)}\n({OUTLINE_NOTE})")
+        figure.suptitle(f"Success over the joint grid: {subject(sweep)}")
+        figure.supxlabel(OUTLINE_NOTE, fontsize=8.5)
         figure.colorbar(image, ax=figure.axes, label="Success (%)", pad=0.02, aspect=20 * down)
         yield Drawing(name, "Success rate at each combination of test values.", figure)
 
@@ -115,6 +117,7 @@ def location_group_grids(sweep: Sweep) -> Iterator[Drawing]:
             )
             axes.label_outer()
         figure.suptitle(f"Mean success by group of classes: {subject(sweep)}")
+        figure.supxlabel("Red outline: tested where it was trained", fontsize=8.5)
         figure.colorbar(image, ax=figure.axes, label="Success (%)", pad=0.02)
         yield Drawing(name, "Classes are ranked by their mean over all these jobs and locations.", figure)
 
@@ -136,6 +139,6 @@ def key_grid(sweep: Sweep) -> Iterator[Drawing]:
     image = _draw(axes, values, np.zeros(values.shape, bool), [*map(shortened, columns)], [*map(shortened, rows)])
     axes.set(ylabel=sweep.keys[0], xlabel=sweep.keys[1])
     axes.tick_params(axis="x", labelrotation=30 if sum(map(len, columns)) > 60 else 0)
-    figure.suptitle(f"Success when placed as in training: {subject(sweep)}")
+    figure.suptitle(f"Success when placed {sweep.base_cell}: {subject(sweep)}")
     figure.colorbar(image, label="Success (%)", pad=0.02)
     yield Drawing("sweep-grid", "Success rate by the two swept keys; grey marks a job with no result.", figure)

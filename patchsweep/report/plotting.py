@@ -55,6 +55,8 @@ class Axis:
         return sorted(set(values), key=LOCATION_ORDER.index if self.name == "location" else None)
 
     def was_trained(self, job: Job, value: float | str) -> bool:
+        if job.description["training"] is None:
+            return False
         trained = job.description["training"][self.name]
         if isinstance(value, str):
             return value == trained

@@ -96,6 +96,11 @@ class Sweep:
         return [f"Job {some_of(names)}: {warning}" for warning, names in jobs.items()]
 
     @property
+    def base_cell(self) -> str:
+        """The name of the cell that fixes no axis. A given patch may have been trained for other ranges."""
+        return "as trained" if all(job.description["placed_as_trained"] for job in self.finished) else "as configured"
+
+    @property
     def heading(self) -> str:
         """What `labels` are the values of."""
         return ", ".join(self.keys) or "job"
@@ -135,6 +140,8 @@ def read_sweeps(folders: Sequence[Path]) -> Sweep:
 
 
 def _read_sweep(root: Path) -> Sweep:
+    if not root.is_dir():
+        raise InputError(f"There is no folder {root}. Check the path.")
     if not (root / layout.PLAN).is_file():
         raise InputError(f"{root} holds no {layout.PLAN}. Give the top folder of a run or a sweep, not a job's.")
     plan = read_json(root / layout.PLAN)

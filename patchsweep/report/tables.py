@@ -65,7 +65,7 @@ def with_interval(rows: pd.DataFrame) -> str:
 def headline(sweep: Sweep) -> pd.DataFrame:
     """One row of text per job."""
     rows = [{sweep.heading: sweep.labels[job]} | _headline_row(job) for job in sweep.jobs]
-    return pd.DataFrame(rows).fillna(UNDEFINED)
+    return pd.DataFrame(rows).fillna(UNDEFINED).rename(columns={AS_TRAINED: sweep.base_cell})
 
 
 def _headline_row(job: Job) -> dict[str, str]:

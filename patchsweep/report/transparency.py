@@ -51,7 +51,8 @@ def _overall(sweep: Sweep, jobs: list[Job], points: pd.DataFrame, groups: dict[s
         for kind, (_, colour, _) in KINDS.items():
             for rate in cell_rates(job, AS_TRAINED, kind).itertuples():
                 means.loc[(job.name, kind), "value"] = rate.value
-                first.vlines(means.obtrusiveness[job.name, kind], 100 * rate.low, 100 * rate.high, color=colour)
+                x = means.obtrusiveness[job.name, kind]
+                first.plot([x, x], [100 * rate.low, 100 * rate.high], color=colour, marker="_", linewidth=1, alpha=0.7)
     _scatter(first, means.reset_index(), "All classes, 95% interval")
     for axes, (group, targets) in zip(others, panels.items(), strict=True):
         chosen = points[points.target.isin(targets)].groupby(["job", "patch"])[measures].mean()
@@ -129,9 +130,7 @@ def _courses(sweep: Sweep, jobs: list[Job]) -> Iterator[Drawing]:
                 of_gamma.plot(course.step, course.gamma, **style)
                 of_loss.plot(course.step, running_mean(course.loss), **style)
                 of_opacity.plot(course.step, course.obtrusiveness, **style)
-        of_gamma.set(xlabel="Step", ylabel="γ", yscale="log")
-        of_gamma.yaxis.set_major_formatter("{x:g}")
-        of_gamma.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" if f"{value:e}"[0] in "25" else "")
+        of_gamma.set(xlabel="Step", ylabel="γ", ylim=(0, None))
         of_loss.set(xlabel="Step", ylabel="Cross-entropy (running mean)", ylim=(0, None))
         of_opacity.set(xlabel="Step", ylabel="Obtrusiveness", ylim=(0, None))
         keys = [Line2D([], [], color=colour) for colour in COLOURS[: len(page)]]

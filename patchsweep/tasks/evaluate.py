@@ -41,9 +41,13 @@ class Evaluation:
         settings.test.check_fit(support, settings.attack.patch_shape())
         settings.logger.check()
         victim = settings.victim.load()
-        targets = settings.target.resolve(victim.classes, settings.attack.default_targets(victim.classes))
+        targets = settings.target.resolve(victim.classes, settings.attack.default_targets)
         splits = settings.data.splits(
-            settings.seed, victim.classes.index, test_images=settings.test.images, fitting=settings.attack.is_fitted
+            settings.seed,
+            victim.classes.index,
+            test_images=settings.test.images,
+            fitting=settings.attack.is_fitted,
+            known=settings.attack.known_images(),
         )
         make_folder(settings.store, "store")
         bench = Workbench(victim, splits.train, support, settings.seed, settings.store, settings.trainer)
@@ -67,16 +71,24 @@ class Evaluation:
         candidates = proposed + [control for candidate in trained for control in controls(candidate, settings.seed)]
         write_records(folder / layout.RECORDS, evaluator.records(self.splits.test, candidates))
         examples = save_examples(folder / layout.RECORDS, victim, self.splits.test, proposed)
-        findings = {"examples": examples, "warnings": settings.attack.review(self.bench, proposed)}
+        findings = {"examples": examples, "warnings": settings.attack.review(self.bench, proposed) + self._overlap()}
         write_json(folder / layout.DESCRIPTION, self._description() | findings)
 
+    def _overlap(self) -> list[str]:
+        """Only a folder that the user named as data.test_root can hold a given patch's training images."""
+        known = self.settings.attack.known_images()
+        seen = sum(example.short_digest in known for example in self.splits.test)
+        return [f"The patch was trained on {seen} of these test images, which flatters it."] if seen else []
+
     def _description(self) -> dict[str, Any]:
+        trained_for = self.settings.attack.trained_for(self.bench)
         victim, test = self.bench.victim, self.splits.test
         return {
             "victim": victim.name,
             "preprocessing": asdict(victim.preprocessing),
             "targets": [{"index": index, "name": victim.classes.names[index]} for index in self.targets],
-            "training": asdict(self.bench.support),
+            "training": trained_for and asdict(trained_for),
+            "placed_as_trained": trained_for == self.bench.support,
             "training_images": len(self.splits.train),
             "test_images": len(test),
             "test_photographs": len({example.source for example in test}),

@@ -1,5 +1,6 @@
 """Any timm classifier, with the hub's weights or the user's own."""
 
+import re
 from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal
@@ -9,7 +10,7 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_c
 from huggingface_hub.errors import HfHubHTTPError
 from pydantic import Field, PositiveFloat
 from timm.data import infer_imagenet_subset, resolve_model_data_config
-from timm.models import parse_model_name, split_model_name_tag
+from timm.models import split_model_name_tag
 from torch import nn
 
 from patchsweep.errors import InputError, first_line, some_of, suggestion
@@ -50,7 +51,7 @@ def _load(settings: TimmVictim) -> Classifier:
 
 
 def _check_name(name: str) -> None:
-    if ":" in name and parse_model_name(name)[0]:
+    if re.fullmatch(r"(hf[-_]hub|local-dir):.+", name):
         return
     architecture, tag = split_model_name_tag(name)
     if not timm.is_model(architecture):
