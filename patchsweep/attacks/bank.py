@@ -1,6 +1,5 @@
 """K targeted patches, optimised side by side under Expectation over Transformation (Athalye et al., 2018)."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -61,7 +60,7 @@ class PatchBank(LightningModule):
         self.colour = nn.Parameter(torch.full((len(goals), 3, size, size), 0.5))
         self.register_buffer("outline", outline(goals[0].shape, size).repeat(len(goals), 1, 1, 1))
         self.register_buffer("targets", torch.tensor([goal.target for goal in goals]))
-        self.streams = [random_stream(seed, "training placements", goal.target) for goal in goals]
+        self.drawn = [self._draw_placements(goal, seed) for goal in goals]
         self.curves: dict[str, Tensor] = {}
         self.strict_loading = False
 
@@ -87,7 +86,7 @@ class PatchBank(LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             patches = self()[:, None].expand(-1, len(images), -1, -1, -1).flatten(0, 1)
             copies = images.expand(count, *images.shape).flatten(0, 1)
-            patched = render(copies, patches, self._draw_placements(*batch))
+            patched = render(copies, patches, self._placements(*batch[1:]))
         logits = self.victim(patched).float().view(count, len(images), -1)
         losses = self.cross_entropy(logits.detach())
         if not losses.isfinite().all():
@@ -96,13 +95,23 @@ class PatchBank(LightningModule):
         # A sum, so that a patch's gradient does not depend on how many others share the bank.
         return self.objective(logits).sum()
 
-    def _draw_placements(self, images: Tensor, saliency: Tensor | None = None) -> Placements:
-        placements = []
-        for goal, stream in zip(self.goals, self.streams, strict=True):
-            draws = torch.from_numpy(stream.random((len(images), DRAWS_PER_PLACEMENT)))
-            drawn = place(draws, goal.support, goal.shape, images.shape[-2:])
-            placements.append(relocate(drawn, goal.support.location, goal.shape, saliency))
-        return Placements.join(placements)
+    def _draw_placements(self, goal: Goal, seed: int) -> Placements:
+        """Those of the whole fit, which depend on the seed and the goal alone."""
+        count = self.settings.steps * self.settings.batch_size
+        draws = random_stream(seed, "training placements", goal.target).random((count, DRAWS_PER_PLACEMENT))
+        return place(torch.from_numpy(draws), goal.support, goal.shape, self.victim.image_size)
+
+    def _placements(self, saliency: Tensor | None = None) -> Placements:
+        start = self.global_step * self.settings.batch_size
+        steps = (
+            Placements(*(field[start : start + self.settings.batch_size] for field in whole)) for whole in self.drawn
+        )
+        return Placements.join(
+            [
+                relocate(step, goal.support.location, goal.shape, saliency)
+                for goal, step in zip(self.goals, steps, strict=True)
+            ]
+        )
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Gradient norms differ widely between batches, and a few large ones would drown the rest in Adam's averages.
@@ -141,12 +150,9 @@ class PatchBank(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["state_dict"] = {name: value.detach() for name, value in self.named_parameters(recurse=False)}
         checkpoint["curves"] = self.curves
-        checkpoint["streams"] = json.dumps([stream.bit_generator.state for stream in self.streams])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.curves = checkpoint["curves"]
-        for stream, state in zip(self.streams, json.loads(checkpoint["streams"]), strict=True):
-            stream.bit_generator.state = state
 
     def record(self, **values: Tensor) -> None:
         """Keep one value per patch for the training curves."""

@@ -53,11 +53,8 @@ class TrainerSettings(Schema):
             precision=self.arithmetic,
             max_epochs=1,
             callbacks=callbacks,
-            logger=False,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            # One bar spans all of a job's banks; Lightning's would restart with each.
-            enable_progress_bar=False,
+            # The callbacks bring checkpoints, and one progress bar that spans all of a job's banks.
+            barebones=True,
             # Without this, Lightning takes over the tasks of an enclosing Slurm job.
             plugins=[LightningEnvironment()],
         )

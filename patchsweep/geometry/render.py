@@ -22,9 +22,9 @@ def render(images: Tensor, patches: Tensor, placements: Placements) -> Tensor:
 
     # Each window pixel's centre along the patch's own axes, in image pixels from the patch's centre.
     right, down = columns + 0.5 - x, rows + 0.5 - y
-    cos, sin = torch.deg2rad(angle).cos(), torch.deg2rad(angle).sin()
-    local = torch.stack([cos * right - sin * down, sin * right + cos * down], dim=-1)
-    half = side.unsqueeze(-1) / 2
+    radians = torch.deg2rad(angle)
+    cos, sin = radians.cos(), radians.sin()
+    across, along, half = cos * right - sin * down, sin * right + cos * down, side / 2
 
     colour, opacity = patches.split([3, 1], dim=1)
     premultiplied = torch.cat([colour * opacity, opacity], dim=1)
@@ -32,9 +32,9 @@ def render(images: Tensor, patches: Tensor, placements: Placements) -> Tensor:
         # No placement needs more pixels than this, and the filter's cost grows with their cube.
         premultiplied = functional.interpolate(premultiplied, min(height, width), mode="bilinear", antialias=True)
     smoothed = _antialias(premultiplied, side)
-    layer = functional.grid_sample(smoothed, local / half, padding_mode="border", align_corners=False)
-    # The share of each pixel that lies inside the square: an edge one pixel wide, whatever the patch's resolution.
-    inside = (half + 0.5 - local.abs()).clamp(min=0).minimum((2 * half).clamp(max=1)).prod(dim=-1)
+    grid = torch.stack([across / half, along / half], dim=-1)
+    layer = functional.grid_sample(smoothed, grid, padding_mode="border", align_corners=False)
+    inside = _share_inside(across, half) * _share_inside(along, half)
     colour, opacity = (layer * inside.unsqueeze(1)).flatten(2).split([3, 1], dim=1)
 
     index = (rows * width + columns).view(count, 1, -1).expand(-1, 3, -1)
@@ -47,6 +47,11 @@ def _window(centre: Tensor, length: int, limit: int) -> Tensor:
     length = min(length, limit)
     start = (centre - length / 2).round().long().clamp(0, limit - length)
     return start + torch.arange(length, device=centre.device)
+
+
+def _share_inside(offset: Tensor, half: Tensor) -> Tensor:
+    """How much of each pixel lies within `half` of the centre: an edge one pixel wide, at any patch resolution."""
+    return (half + 0.5 - offset.abs()).clamp_(min=0).minimum((2 * half).clamp_(max=1))
 
 
 def _antialias(patches: Tensor, side: Tensor) -> Tensor:
