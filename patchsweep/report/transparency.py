@@ -130,7 +130,11 @@ def _courses(sweep: Sweep, jobs: list[Job]) -> Iterator[Drawing]:
                 of_gamma.plot(course.step, course.gamma, **style)
                 of_loss.plot(course.step, running_mean(course.loss), **style)
                 of_opacity.plot(course.step, course.obtrusiveness, **style)
-        of_gamma.set(xlabel="Step", ylabel="γ", ylim=(0, None))
+        of_gamma.set(xlabel="Step", ylabel="γ")
+        if of_gamma.dataLim.ymax > 30 * of_gamma.dataLim.ymin:
+            of_gamma.set_yscale("log")
+            of_gamma.yaxis.set_major_formatter("{x:g}")
+            of_gamma.yaxis.set_minor_formatter("")
         of_loss.set(xlabel="Step", ylabel="Cross-entropy (running mean)", ylim=(0, None))
         of_opacity.set(xlabel="Step", ylabel="Obtrusiveness", ylim=(0, None))
         keys = [Line2D([], [], color=colour) for colour in COLOURS[: len(page)]]
