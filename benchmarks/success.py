@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.common import fresh_job, photographs, success, timed_fit
 
-# Toaster is left out, so that its figure is not one that the defaults were chosen on.
+# Toaster is left out, so that its figure is not one that the defaults are chosen on.
 TARGETS = "target.classes=[banana,cellular telephone,tabby]"
 SETTINGS = {
     "default": [],
