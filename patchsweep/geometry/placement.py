@@ -25,6 +25,8 @@ class Placements(NamedTuple):
 
     @staticmethod
     def join(parts: Sequence["Placements"]) -> "Placements":
+        if len(parts) == 1:
+            return parts[0]
         return Placements(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
 

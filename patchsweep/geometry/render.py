@@ -1,12 +1,13 @@
 """Differentiable pasting of RGBA patches on images."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchsweep.geometry.placement import Placements, reach
+from patchsweep.geometry.placement import Placements
 
 
 def render(images: Tensor, patches: Tensor, placements: Placements) -> Tensor:
@@ -16,14 +17,14 @@ def render(images: Tensor, patches: Tensor, placements: Placements) -> Tensor:
     """
     count, _, height, width = images.shape
     side = placements.scale * min(height, width)
-    window = math.ceil(2 * float(reach(side, placements.angle, "square").max())) + 3
-    x, y, angle, side = (field.to(images.device).view(-1, 1, 1) for field in (*placements[:3], side))
+    radians = torch.deg2rad(placements.angle)
+    cos, sin = radians.cos(), radians.sin()
+    window = math.ceil(float((side * (cos.abs() + sin.abs())).max())) + 3
+    x, y, cos, sin, side = torch.stack([placements.x, placements.y, cos, sin, side]).to(images.device)[..., None, None]
     columns, rows = _window(x, window, width), _window(y, window, height).mT
 
     # Each window pixel's centre along the patch's own axes, in image pixels from the patch's centre.
     right, down = columns + 0.5 - x, rows + 0.5 - y
-    radians = torch.deg2rad(angle)
-    cos, sin = radians.cos(), radians.sin()
     across, along, half = cos * right - sin * down, sin * right + cos * down, side / 2
 
     colour, opacity = patches.split([3, 1], dim=1)
@@ -54,11 +55,16 @@ def _share_inside(offset: Tensor, half: Tensor) -> Tensor:
     return (half + 0.5 - offset.abs()).clamp_(min=0).minimum((2 * half).clamp_(max=1))
 
 
+@lru_cache(maxsize=8)
+def _distances(resolution: int, device: torch.device) -> Tensor:
+    position = torch.arange(resolution, dtype=torch.float32, device=device)
+    return (position[:, None] - position).abs()
+
+
 def _antialias(patches: Tensor, side: Tensor) -> Tensor:
     """Filter with a triangle as wide as each patch's shrinkage; a patch that is not shrunk passes unchanged."""
     resolution = patches.shape[-1]
-    position = torch.arange(resolution, device=patches.device)
     shrinkage = (resolution / side).clamp(min=1)
-    weights = (1 - (position[:, None] - position).abs() / shrinkage).clamp(min=0)
+    weights = (1 - _distances(resolution, patches.device) / shrinkage).clamp(min=0)
     weights = (weights / weights.sum(dim=-1, keepdim=True)).unsqueeze(1)
     return weights @ patches @ weights.mT
