@@ -80,9 +80,6 @@ class PatchBank(LightningModule):
         targets = self.targets.repeat_interleave(logits.shape[1])
         return functional.cross_entropy(logits.flatten(0, 1), targets, reduction="none").view(len(logits), -1).mean(1)
 
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> tuple[Tensor, ...]:
-        return tuple(tensor.to(device) for tensor in batch)  # Lightning's general walk shows in a short step.
-
     def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
         """`batch` holds the images, and their saliency maps if the location needs them."""
         images, count = batch[0], len(self.goals)

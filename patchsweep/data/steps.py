@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
 from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
@@ -28,6 +29,9 @@ class TrainingSteps(LightningDataModule):
     ) -> None:
         super().__init__()
         self.order, self.batch_size, self.load = order, batch_size, load
+
+    def transfer_batch_to_device(self, batch: tuple[Tensor, ...], device: torch.device, dataloader_idx: int) -> tuple:
+        return tuple(tensor.to(device) for tensor in batch)  # Lightning's general walk shows in a short step.
 
     def train_dataloader(self) -> Iterator[tuple[Tensor, ...]]:
         assert self.trainer is not None

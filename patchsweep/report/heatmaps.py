@@ -42,7 +42,8 @@ def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
 
 def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
     """One panel per job, and per location where all three axes vary."""
-    panels = [panel for job in sweep.finished for panel in _panels(job, f"{sweep.heading} = {sweep.labels[job]}")]
+    titles = {job: "\n".join(f"{key} = {shortened(job.value(key))}" for key in sweep.keys) for job in sweep.finished}
+    panels = [panel for job, title in titles.items() for panel in _panels(job, title)]
     for name, page in pages("joint-grid", panels, PANELS_PER_FIGURE):
         across = min(2, len(page))
         down = math.ceil(len(page) / across)
@@ -54,7 +55,7 @@ def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
             image = _draw(axes, table.to_numpy(), trained, list(map(x.tick, table)), list(map(y.tick, table.index)))
             axes.set(xlabel=f"Test {x.name}", ylabel=f"Test {y.name}")
             axes.set_title(title, fontsize=8)
-            axes.tick_params(axis="x", labelrotation=45 if across > 1 else 0)
+            axes.tick_params(axis="x", labelrotation=45 if across > 1 and len(table.columns) > 5 else 0)
         figure.suptitle(f"Success over the joint grid: {subject(sweep)}")
         figure.supxlabel(OUTLINE_NOTE, fontsize=8.5)
         figure.colorbar(image, ax=figure.axes, label="Success (%)", pad=0.02, aspect=20 * down)
