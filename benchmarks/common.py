@@ -14,6 +14,7 @@ from patchsweep.cli.planning import plain
 from patchsweep.cli.quiet import quieten_libraries
 from patchsweep.evaluation.evaluator import Evaluator
 from patchsweep.evaluation.grid import Cell
+from patchsweep.evaluation.trials import PlacedPatches
 from patchsweep.tasks.evaluate import Evaluation
 
 
@@ -42,8 +43,7 @@ def timed_fit(job: Evaluation) -> tuple[list[Candidate], float]:
 
 def success(job: Evaluation, candidate: Candidate) -> float:
     """On the test images, placed as in training."""
-    evaluator = Evaluator(
-        job.bench.victim, job.settings.defense, {Cell(): job.bench.support}, job.settings.seed, 16, job.bench.store
-    )
-    records = pa.concat_tables(evaluator.records(job.splits.test, [candidate])).to_pandas()
+    evaluator = Evaluator(job.bench.victim, job.settings.defense.guard(job.bench), 16)
+    trials = PlacedPatches(job.bench, {Cell(): job.bench.support}, [candidate])
+    records = pa.concat_tables(evaluator.records(job.splits.test, trials)).to_pandas()
     return float(records.success[records.eligible].mean())

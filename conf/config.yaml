@@ -3,6 +3,7 @@ defaults:
   - data: sample
   - victim: resnet18
   - attack: eot
+  - scenario: single
   - defense: none
   - transform: default
   - location: random
@@ -11,9 +12,9 @@ defaults:
   - trainer: default
   - logger: wandb
   - program
+  - task: evaluate
   - experiment: null
 
-task: evaluate
 seed: 0
 store: outputs/store
 report:

@@ -5,11 +5,17 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
 
 from patchsweep.errors import InputError, first_line
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 2
+HEADER_KEY = "patchsweep"
 
 
 @contextmanager
@@ -24,8 +30,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def check_format(version: object, path: Path) -> None:
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format {version}, and this patchsweep reads format {FORMAT_VERSION}. Upgrade it.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{path} has format {version}, and this patchsweep reads up to {FORMAT_VERSION}. Upgrade it.")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -40,6 +46,26 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path} ({first_line(error)}). Restore it, or run its job again.") from error
     check_format(content.pop("format", None), path)
     return content
+
+
+def write_tensors(path: Path, tensors: dict[str, "Tensor"], about: dict[str, Any]) -> None:
+    """A safetensors file that describes itself."""
+    from safetensors.torch import save  # Imports PyTorch, which --help does not wait for.
+
+    header = {HEADER_KEY: json.dumps({"format": FORMAT_VERSION, **about})}
+    with replacing(path) as partial:
+        partial.write_bytes(save({name: value.cpu().contiguous() for name, value in tensors.items()}, header))
+
+
+def read_about(path: Path) -> dict[str, Any]:
+    """What `write_tensors` recorded. Empty for any other file."""
+    try:
+        with safe_open(path, "numpy") as file:
+            about = json.loads((file.metadata() or {})[HEADER_KEY])
+    except (OSError, SafetensorError, KeyError, ValueError):
+        return {}
+    check_format(about.pop("format", None), path)
+    return about
 
 
 def make_folder(folder: Path, key: str) -> None:

@@ -1,17 +1,19 @@
 """What every attack is given, and what it hands to the evaluator."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 import pandas as pd
+from torch import Tensor
 
 from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.data.example import Example
 from patchsweep.geometry.patch import Patch
 from patchsweep.geometry.ranges import Shape, Support
+from patchsweep.geometry.scenarios import Scenario
 from patchsweep.schema import Schema
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
@@ -19,7 +21,7 @@ from patchsweep.victims.classifier import Classifier
 
 @dataclass(frozen=True)
 class Workbench:
-    """All that an attack may use. It holds no test image."""
+    """All that an attack or a defense may fit on. It holds no test image; `examples` are the training ones."""
 
     victim: Classifier
     examples: Sequence[Example]
@@ -27,6 +29,8 @@ class Workbench:
     seed: int
     store: Path
     trainer: TrainerSettings
+    validation: Sequence[Example] = ()
+    scenario: Scenario = "single"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,7 @@ class Candidate:
 
 
 class Attack(Schema):
-    """The `attack` group. An attack only proposes patches; the evaluator judges them."""
+    """The `attack` group's universal patches. An attack only proposes them; the evaluator judges."""
 
     is_fitted: ClassVar[bool] = True
 
@@ -73,3 +77,44 @@ class Attack(Schema):
     def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
         """Warnings for the terminal and the report."""
         return []
+
+
+class AttackedImages(ABC):
+    """`kinds` fill the records' `patch` column: the attack, and then its controls."""
+
+    kinds: ClassVar[tuple[str, ...]]
+
+    @abstractmethod
+    def versions(self, example: Example, clean: Tensor) -> list[Tensor]:
+        """One (3, H, W) image of each kind, or none for an image that was not attacked."""
+
+    def first_patch(self, examples: Sequence[Example]) -> Tensor | None:
+        """As (4, H, W) RGBA bytes, if the patches are known apart from their images."""
+        return None
+
+    def review(self) -> list[str]:
+        """Warnings for the terminal and the report, once the images have been tested."""
+        return []
+
+
+class ImageAttack(Schema):
+    """The `attack` group's untargeted attacks, each of which is fixed to its test image."""
+
+    # Whether an image that already has the victim's size is used as it is.
+    keeps_sized_images: ClassVar[bool] = False
+
+    name: str
+
+    def check(self, bench: Workbench) -> None:
+        """Raise InputError, before any job starts, if the attack does not suit the victim."""
+
+    def select(self, bench: Workbench, examples: Sequence[Example]) -> list[Example]:
+        """Those of the test split that can be tested."""
+        return list(examples)
+
+    @abstractmethod
+    def make(self, bench: Workbench, examples: Sequence[Example]) -> AttackedImages: ...
+
+    @abstractmethod
+    def describe(self, bench: Workbench) -> list[str]:
+        """Notes for the report, which say how hard the attack tried."""

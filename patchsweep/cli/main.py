@@ -12,10 +12,11 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from patchsweep import layout
 from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.planning import BAD_INPUT, Plan, Planner, plain, refuse
-from patchsweep.evaluation import layout
 from patchsweep.files import read_json
+from patchsweep.tasks import checked_job
 from patchsweep.tasks.job import run_job
 
 EXIT_FAILED_JOB, EXIT_INTERRUPTED = 1, 130
@@ -29,7 +30,6 @@ def launch(config: DictConfig) -> None:
     from patchsweep.cli.quiet import quieten_libraries
     from patchsweep.report.sweep import read_job
     from patchsweep.report.tracking import LoggerSettings, log_job
-    from patchsweep.tasks.evaluate import Evaluation
 
     quieten_libraries()
     runtime = HydraConfig.get()
@@ -46,7 +46,7 @@ def launch(config: DictConfig) -> None:
         # The report labels a job from the plan.
         if settings != plan["jobs"][number]["settings"]:
             raise RuntimeError("The sweeper gave this job other settings than were planned for it.")
-        Evaluation.checked(settings).run(folder)
+        checked_job(settings).run(folder)
 
     run_job(work, folder, plan["id"], number)
     log_job(LoggerSettings.parse(settings["logger"]), read_job(plan, number, folder))
@@ -72,7 +72,7 @@ def main() -> None:
     except BAD_INPUT as error:
         refuse(error)
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the stored patches and checkpoints.", file=sys.stderr)
+        print("Interrupted. The same command goes on from the store and its checkpoints.", file=sys.stderr)
         sys.exit(EXIT_INTERRUPTED)
     if not all_finished:
         sys.exit(EXIT_FAILED_JOB)
@@ -83,6 +83,8 @@ def _finish(plan: Plan) -> bool:
     from patchsweep.report.sweep import read_sweeps
     from patchsweep.tasks.report import ReportTask, publish
 
+    if plan.config["task"] not in ("evaluate", "report"):  # Those jobs have printed their own results.
+        return not read_sweeps([plan.folder], plan.config["task"]).unfinished
     task, only_reporting = ReportTask.of(plan.config), plan.config["task"] == "report"
     sweep = task.read() if only_reporting else read_sweeps([plan.folder])
     publish(sweep, plan.folder, task.logger)

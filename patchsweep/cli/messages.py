@@ -24,7 +24,10 @@ def explain(error: Exception) -> str:
     if match := UNKNOWN_KEY.search(text):
         key, owners = match[1], _owners()
         if key in owners:
-            return f"The setting {key} exists only with {' or '.join(owners[key])}. Add that to the command."
+            return (
+                f"The setting {key} exists only with {' or '.join(owners[key])}. Add that to the command.\n"
+                "Every job of a sweep must have it: run any others apart, and join the runs with task=report."
+            )
         return f"There is no setting {key}.{suggestion(key, owners)} See --help."
     if isinstance(error, OverrideParseException):
         return f"'{error.override}' is not of the form key=value. Put no spaces around = and commas; see --help."
@@ -40,7 +43,7 @@ def _owners() -> dict[str, list[str]]:
     for path in sorted(root.rglob("*.yaml")):
         group = path.parent.name if path.parent != root else ""
         if group != "experiment":
-            for key in _keys(OmegaConf.to_container(OmegaConf.load(path)), group):
+            for key in _keys(OmegaConf.to_container(OmegaConf.load(path)), "" if group == "task" else group):
                 owners.setdefault(key, []).append(f"{group}={path.stem}")
     return owners
 

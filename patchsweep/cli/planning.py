@@ -18,13 +18,13 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from patchsweep import layout
 from patchsweep.cli.messages import explain
 from patchsweep.errors import InputError
-from patchsweep.evaluation import layout
 from patchsweep.files import make_folder, write_json
+from patchsweep.tasks import JOBS, checked_job
 
 log = logging.getLogger(__name__)
-TASKS = ("evaluate", "report")
 BAD_INPUT = (InputError, HydraException, OmegaConfBaseException)
 
 
@@ -108,12 +108,17 @@ def _check_overrides(overrides: list[Override]) -> None:
 
 def _check_inputs_are_safe(jobs: list[dict[str, Any]], folder: Path) -> None:
     for settings in (job["settings"] for job in jobs):
-        patch = Path(str(settings["attack"].get("path"))).expanduser().resolve()
-        if layout.PATCH_FILE.fullmatch(patch.name) and patch.is_relative_to(folder.resolve()):
-            raise InputError(f"The run would replace its own input {patch}. Set hydra.run.dir to another folder.")
-        for key in ("root", "test_root"):
-            if (root := settings["data"].get(key)) and Path(str(root)).expanduser().resolve() == folder.resolve():
-                raise InputError(f"The run would write among the images of data.{key}. Set hydra.run.dir elsewhere.")
+        # A fine-tuned victim is replaced only by another, whereas every job clears patches and detectors.
+        replaced = [layout.DETECTOR, *([layout.VICTIM] if settings["task"] == "finetune" else [])]
+        for group, key in [("attack", "path"), ("defense", "path"), ("victim", "checkpoint")]:
+            path = Path(str(settings[group].get(key))).expanduser().resolve()
+            if (layout.PATCH_FILE.fullmatch(path.name) or path.name in replaced) and path.is_relative_to(
+                folder.resolve()
+            ):
+                raise InputError(f"The run would replace its own input {path}. Set hydra.run.dir to another folder.")
+        for group, key in [("data", "root"), ("data", "test_root"), ("attack", "root")]:
+            if (root := settings[group].get(key)) and Path(str(root)).expanduser().resolve() == folder.resolve():
+                raise InputError(f"The run would write among the images of {group}.{key}. Set hydra.run.dir elsewhere.")
 
 
 def _typed(override: Override) -> str:
@@ -123,8 +128,10 @@ def _typed(override: Override) -> str:
 
 def _check(jobs: list[dict[str, Any]]) -> None:
     tasks = {str(job["settings"]["task"]) for job in jobs}
-    if unknown := tasks - set(TASKS):
-        raise InputError(f"There is no task={unknown.pop()}. Choose from {', '.join(TASKS)}.")
+    if unknown := tasks - {*JOBS, "report"}:
+        raise InputError(f"There is no task={unknown.pop()}. Choose from {', '.join(JOBS)}, report.")
+    if len(tasks) > 1:
+        raise InputError("task cannot be swept. Run each task as a command of its own.")
     if "report" in tasks:
         if len(jobs) > 1:
             raise InputError("task=report cannot be swept. Give several folders as report.runs=[first,second].")
@@ -134,11 +141,10 @@ def _check(jobs: list[dict[str, Any]]) -> None:
         return
     # Imported here so that --help and a misspelt key do not wait for PyTorch.
     from patchsweep.cli.quiet import quieten_libraries
-    from patchsweep.tasks.evaluate import Evaluation
     from patchsweep.tasks.settings import Settings
 
     quieten_libraries()
     for job in jobs:
         Settings.parse(job["settings"])
     for job in jobs:
-        Evaluation.checked(job["settings"])
+        checked_job(job["settings"])

@@ -51,15 +51,25 @@ def read_photo(path: Path) -> Image.Image:
 
 
 def pixel_digest(path: Path) -> str:
-    """Identifies a picture whatever its name, format or metadata. Decodes each file once per process."""
+    """Identifies a picture whatever its name, format or metadata."""
+    return _inspect(path)[0]
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """The upright height and width."""
+    return _inspect(path)[1]
+
+
+def _inspect(path: Path) -> tuple[str, tuple[int, int]]:
+    """Decodes each file once per process."""
     try:
         status = path.stat()
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror})") from error
-    return _pixel_digest(path, status.st_mtime_ns, status.st_size)
+    return _digest_and_size(path, status.st_mtime_ns, status.st_size)
 
 
 @cache
-def _pixel_digest(path: Path, _modified: int, _size: int) -> str:
+def _digest_and_size(path: Path, _modified: int, _size: int) -> tuple[str, tuple[int, int]]:
     image = read_photo(path)
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest(), (image.height, image.width)

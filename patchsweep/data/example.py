@@ -1,8 +1,8 @@
 """One image of a data set, held by reference so that memory does not grow with the set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from patchsweep.data.decode import MOST_THREADS, read_photo
+from patchsweep.data.decode import MOST_THREADS, image_size, read_photo
+from patchsweep.errors import InputError
 
 Preprocess = Callable[[Image.Image], np.ndarray]
 _photo_for_crops = lru_cache(maxsize=32)(read_photo)
@@ -24,6 +25,7 @@ class Example:
     digest: str  # Of the photograph's pixels.
     label: int | None = None
     crop: tuple[int, int, int, int] | None = None
+    is_sized: bool = False  # It has the victim's size, and is not resized or cropped again.
 
     @property
     def name(self) -> str:
@@ -32,7 +34,7 @@ class Example:
     @property
     def identity(self) -> str:
         """The same for the same picture, wherever its file lies."""
-        return self.digest + self._crop_suffix
+        return self.digest + self._crop_suffix + ("@sized" if self.is_sized else "")
 
     @property
     def short_digest(self) -> str:
@@ -46,9 +48,29 @@ class Example:
     def read(self) -> Image.Image:
         return _photo_for_crops(self.path).crop(self.crop) if self.crop else read_photo(self.path)
 
+    def kept_if_sized(self, size: tuple[int, int]) -> "Example":
+        return replace(self, is_sized=not self.crop and image_size(self.path) == size)
+
+    def pixels(self, preprocess: Preprocess) -> np.ndarray:
+        return np.asarray(self.read()).transpose(2, 0, 1).copy() if self.is_sized else preprocess(self.read())
+
 
 def load_batch(examples: Sequence[Example], preprocess: Preprocess) -> Tensor:
     """(N, 3, H, W) in [0, 1]. Pillow releases the interpreter's lock, so threads decode in parallel."""
     with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS)) as pool:
-        pixels = np.stack(list(pool.map(lambda example: preprocess(example.read()), examples)))
+        pixels = np.stack(list(pool.map(lambda example: example.pixels(preprocess), examples)))
     return torch.from_numpy(pixels).float().div_(255)
+
+
+def batches(
+    examples: Sequence[Example], preprocess: Preprocess, size: int = 16
+) -> Iterator[tuple[Sequence[Example], Tensor]]:
+    for start in range(0, len(examples), size):
+        yield examples[start : start + size], load_batch(examples[start : start + size], preprocess)
+
+
+def check_batch(images: Tensor) -> None:
+    """For the images that a Python user hands in."""
+    is_batch = isinstance(images, Tensor) and images.ndim == 4 and images.shape[1] == 3 and images.numel() > 0
+    if not (is_batch and images.is_floating_point() and -1e-4 <= images.min() <= images.max() <= 1 + 1e-4):
+        raise InputError("images must be an (N, 3, H, W) float tensor in [0, 1], before any normalisation.")

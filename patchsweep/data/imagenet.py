@@ -3,7 +3,7 @@
 import csv
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torchvision.datasets import Imagenette
 
@@ -18,12 +18,14 @@ KAGGLE_IMAGES = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
 class ImageNetData(DataSource):
     """Trains on `train` and tests on `val`. Where there is only one of them, it is split by seed."""
 
+    test_folders: ClassVar[tuple[str, ...]] = ("val", "validation", "ILSVRC2012_img_val")
+
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         return self.read_layout(self.required_root(), seed, lookup)
 
     def read_layout(self, root: Path, seed: int, lookup: ClassLookup) -> Splits:
         root = _first_folder(root, KAGGLE_IMAGES) or root
-        parts = [_first_folder(root, ["train"]), _first_folder(root, ["val", "validation", "ILSVRC2012_img_val"])]
+        parts = [_first_folder(root, ["train"]), _first_folder(root, self.test_folders)]
         listings = [self._read_part(part, seed, lookup) for part in [part for part in parts if part] or [root]]
         if len(listings) == 1:
             return self.divide(listings[0])

@@ -88,13 +88,24 @@ def read_listing(root: Path, names: Sequence[str], labels: dict[str, int], seed:
         names = sorted(heapq.nsmallest(most, names, key=lambda name: digest(seed, "sample", name)))
     unique: dict[str, Example] = {}
     copies = []
-    for name, pixels in zip(names, _digests(root, names), strict=True):
-        example = Example(root / name, os.fsencode(name).decode(errors="backslashreplace"), pixels, labels.get(name))
-        if unique.setdefault(pixels, example) is not example:
+    for example in _examples(root, names, labels):
+        if unique.setdefault(example.digest, example) is not example:
             copies.append(example.name)
     if copies:
         notes.append(f"Copies of other images in {root} count once: {some_of(copies, 3)}.")
     return Listing(sorted(unique.values(), key=lambda example: digest(seed, "order", example.digest)), notes)
+
+
+def every_image(root: Path, size: tuple[int, int]) -> list[Example]:
+    """All the images at any depth, copies too, by name and without labels. Those of `size` are used as they are."""
+    return [example.kept_if_sized(size) for example in _examples(root, image_names(root), {})]
+
+
+def _examples(root: Path, names: Sequence[str], labels: dict[str, int]) -> list[Example]:
+    return [
+        Example(root / name, os.fsencode(name).decode(errors="backslashreplace"), pixels, labels.get(name))
+        for name, pixels in zip(names, _digests(root, names), strict=True)
+    ]
 
 
 def _digests(root: Path, names: Sequence[str]) -> list[str]:

@@ -15,6 +15,7 @@ from patchsweep.schema import Schema, UserPath
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 MIN_TRAINING_IMAGES = 2
+GIVEN = "the given patch, defense or victim"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,20 @@ class Splits:
     validation: list[Example] = field(default_factory=list)
     test: list[Example] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def check_unseen(self, examples: list[Example]) -> None:
+        seen = {example.digest for example in self.train + self.validation}
+        if shared := [example.name for example in examples if example.digest in seen]:
+            raise InputError(
+                f"data.test_root holds images that are also used for fitting: {some_of(shared, 3)}. "
+                "Remove them from one side, or leave data.test_root out to have one folder split."
+            )
+
+    def kept_if_sized(self, size: tuple[int, int]) -> "Splits":
+        """Images that already have the victim's size are then used as they are."""
+        parts = (self.train, self.validation, self.test)
+        train, validation, test = ([example.kept_if_sized(size) for example in part] for part in parts)
+        return Splits(train, validation, test, self.notes)
 
 
 class DataSource(Schema):
@@ -49,28 +64,23 @@ class DataSource(Schema):
         """The data set's own three splits."""
 
     def splits(
-        self, seed: int, lookup: ClassLookup, *, test_images: int, fitting: bool, known: Set[str] = frozenset()
+        self, seed: int, lookup: ClassLookup, *, test_images: int | None, fitting: bool, known: Set[str] = frozenset()
     ) -> Splits:
         """The images of one job.
 
         `fitting` says whether anything learns from the training images. `known` holds the short digests of the
-        photographs that a given patch was trained on.
+        photographs that a given patch, defense or victim was trained on.
         """
         splits = self.read(seed, lookup) if fitting or not self.test_root else Splits()
         if self.test_root:
-            listing = self.read_folder(self.test_root, seed, lookup, max(self.max_images, test_images))
-            seen = {example.digest for example in splits.train + splits.validation}
-            if shared := [example.name for example in listing.examples if example.digest in seen]:
-                raise InputError(
-                    f"data.test_root holds images that are also used for fitting: {some_of(shared, 3)}. "
-                    "Remove them from one side, or leave data.test_root out to have one folder split."
-                )
+            listing = self.read_folder(self.test_root, seed, lookup, max(self.max_images, test_images or 0))
+            splits.check_unseen(listing.examples)
             splits = replace(splits, test=listing.examples, notes=splits.notes + listing.notes)
         elif seen := {example.source for example in splits.test if example.short_digest in known}:
-            note = f"Left out of the test, because the patch was trained on them: {some_of(sorted(seen), 3)}."
+            note = f"Left out of the test, because {GIVEN} was trained on them: {some_of(sorted(seen), 3)}."
             unseen = [example for example in splits.test if example.source not in seen]
             if not unseen:
-                raise InputError("The patch was trained on every test image. Use its seed, or other images.")
+                raise InputError(f"No test image is left: {GIVEN} was trained on them all. Use its seed, or others.")
             splits = replace(splits, test=unseen, notes=[*splits.notes, note])
         if not splits.test or (fitting and len(splits.train) < MIN_TRAINING_IMAGES):
             raise InputError(
@@ -78,6 +88,10 @@ class DataSource(Schema):
                 f"to test on, and needs {MIN_TRAINING_IMAGES} and 1. Add images, or change data.test_fraction."
             )
         return replace(splits, test=splits.test[:test_images])
+
+    def clean_images(self, seed: int, size: tuple[int, int]) -> Splits:
+        """The same split without labels, to fit a defense that will screen files."""
+        return self.model_copy(update={"labels": False}).read(seed, int).kept_if_sized(size)
 
     def required_root(self) -> Path:
         if self.root is None:

@@ -2,14 +2,20 @@
 
 from torch import Tensor
 
-from patchsweep.defenses.base import Defense
+from patchsweep.attacks.base import Workbench
+from patchsweep.defenses.base import Defense, Guard, Verdict
 from patchsweep.victims.classifier import Classifier
 
 
+class Undefended(Guard):
+    def __init__(self, victim: Classifier) -> None:
+        self.victim = victim
+
+    def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
+        prediction = self.victim.predict(images).cpu()
+        return Verdict(prediction, prediction)
+
+
 class NoDefense(Defense):
-    def predict(self, victim: Classifier, images: Tensor) -> Tensor:
-        logits = victim(images)
-        # argmax would turn NaN into a class.
-        if not logits.isfinite().all():
-            raise FloatingPointError("The victim's outputs on a test image are not finite.")
-        return logits.argmax(dim=1)
+    def guard(self, bench: Workbench) -> Guard:
+        return Undefended(bench.victim)

@@ -3,10 +3,10 @@
 import torch
 
 from patchsweep.attacks.base import Candidate
-from patchsweep.geometry.patch import Patch
+from patchsweep.geometry.patch import GREY, Patch
 from patchsweep.hashing import random_stream
 
-GREY = 128
+UNTRAINED = ("grey", "noise")
 
 
 def controls(trained: Candidate, seed: int) -> list[Candidate]:
@@ -15,5 +15,5 @@ def controls(trained: Candidate, seed: int) -> list[Candidate]:
     noise = torch.from_numpy(random_stream(seed, "noise control").integers(0, 256, colour.shape, dtype="uint8"))
     return [
         Candidate(kind, trained.target, Patch(torch.cat([fill, opacity]), trained.patch.shape))
-        for kind, fill in [("grey", torch.full_like(colour, GREY)), ("noise", noise)]
+        for kind, fill in zip(UNTRAINED, [torch.full_like(colour, GREY), noise], strict=True)
     ]

@@ -1,104 +1,90 @@
 """Judging 8-bit patches, in float32, on images that no fit has seen."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
+import pyarrow.compute as pc
 
-from patchsweep.attacks.base import Candidate
-from patchsweep.data.example import Example, load_batch
-from patchsweep.defenses.base import Defense
+from patchsweep.data.example import Example, batches
+from patchsweep.defenses.base import NOT_RUN, Guard, Verdict
 from patchsweep.evaluation.grid import Cell
 from patchsweep.evaluation.records import CELL, SCHEMA
-from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, place
-from patchsweep.geometry.ranges import Support
-from patchsweep.geometry.render import render
-from patchsweep.geometry.salient import relocate
-from patchsweep.hashing import random_stream
+from patchsweep.evaluation.trials import Subject, Trial, Trials
 from patchsweep.progress import progress_bar
 from patchsweep.victims.classifier import Classifier
-from patchsweep.victims.saliency import stored_saliency
+
+# The records' columns for each field of a Verdict.
+OF_CLEAN = {
+    "prediction": "clean_prediction",
+    "recovered": "clean_defended_prediction",
+    "score": "clean_score",
+    "flagged": "clean_flagged",
+    "if_flagged": "clean_recovered_prediction",
+}
+OF_ATTACKED = {
+    "prediction": "undefended_prediction",
+    "recovered": "prediction",
+    "score": "score",
+    "flagged": "flagged",
+    "if_flagged": "recovered_prediction",
+    "passes": "recovery_passes",
+}
 
 
 @dataclass(frozen=True)
 class Evaluator:
     victim: Classifier
-    defense: Defense
-    cells: dict[Cell, Support]
-    seed: int
+    guard: Guard
     batch_size: int
-    store: Path
     device: str = "cpu"
     show_progress: bool = False
 
-    def records(self, examples: Sequence[Example], candidates: Sequence[Candidate]) -> Iterator[pa.Table]:
+    def records(self, examples: Sequence[Example], trials: Trials) -> Iterator[pa.Table]:
         """The records of one batch of images at a time."""
         self.victim.to(self.device)
-        groups = _same_pixels(candidates)
-        total = len(examples) * len(self.cells) * len(groups)
-        with progress_bar("Testing", total, "image", show=self.show_progress) as bar:
-            for start in range(0, len(examples), self.batch_size):
-                batch, tables = examples[start : start + self.batch_size], []
-                for table in self._test_batch(batch, groups):
-                    tables.append(table)
+        with progress_bar("Testing", len(examples) * len(trials), "image", show=self.show_progress) as bar:
+            for batch, loaded in batches(examples, self.victim.preprocessing, self.batch_size):
+                images, tables = loaded.to(self.device), []
+                clean = _columns(self.guard.judge(images, recover_all=True), OF_CLEAN) | {
+                    "image": [example.name for example in batch],
+                    "source": [example.source for example in batch],
+                    "label": pa.array([example.label for example in batch], pa.int32()),
+                }
+                for trial in trials.of(batch, images):
+                    columns = clean | self._outcome(trial, len(batch))
+                    tables += [_scored(columns, subject) for subject in trial.subjects]
                     bar.update(len(batch))
                 yield pa.concat_tables(tables)
 
-    def _test_batch(self, batch: Sequence[Example], groups: list[list[Candidate]]) -> Iterator[pa.Table]:
-        images = load_batch(batch, self.victim.preprocessing).to(self.device)
-        clean = self._predict(images)
-        salient = any(support.location != "random" for support in self.cells.values())
-        saliency = stored_saliency(self.victim, self.store, batch, images) if salient else None
-        of_images = {
-            "image": [example.name for example in batch],
-            "source": [example.source for example in batch],
-            "label": [example.label for example in batch],
-            "clean_prediction": clean,
-        }
-        for cell, support in self.cells.items():
-            draws = self._draws(batch, cell)
-            for group in groups:
-                patch = group[0].patch
-                drawn = place(draws, support.scaled(group[0].scale_factor), patch.shape, self.victim.image_size)
-                placements = relocate(drawn, support.location, patch.shape, saliency)
-                prediction = self._predict(render(images, patch.rgba[None].to(self.device), placements))
-                columns = of_images | {name: [value] * len(batch) for name, value in zip(CELL, cell, strict=True)}
-                columns |= {name: values.numpy() for name, values in placements._asdict().items()}
-                yield pa.concat_tables(_scored(columns, candidate, clean, prediction) for candidate in group)
-
-    def _draws(self, batch: Sequence[Example], cell: Cell) -> Tensor:
-        streams = (random_stream(self.seed, "test placement", example.identity, cell) for example in batch)
-        return torch.from_numpy(np.stack([stream.random(DRAWS_PER_PLACEMENT) for stream in streams]))
-
-    def _predict(self, images: Tensor) -> np.ndarray:
-        # cuDNN would otherwise round convolutions to TF32.
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return self.defense.predict(self.victim, images).cpu().numpy()
+    def _outcome(self, trial: Trial, count: int) -> dict[str, Any]:
+        """Columns for the whole batch, which are empty for an image that was not attacked."""
+        columns: dict[str, Any] = {name: [value] * count for name, value in zip(CELL, trial.cell, strict=True)}
+        if trial.placements:
+            columns |= {name: values.numpy() for name, values in trial.placements._asdict().items()}
+        if not trial.positions:
+            return columns | {"prediction": pa.nulls(count, pa.int32())}
+        # Recovery is costly, so only the rows that the trade-off curve is drawn from get it unflagged.
+        has_curve = trial.cell == Cell() and any(subject.patch == "trained" for subject in trial.subjects)
+        rows = pc.index_in(np.arange(count), pa.array(trial.positions))
+        verdict = _columns(self.guard.judge(trial.images, recover_all=has_curve), OF_ATTACKED)
+        return columns | {name: values.take(rows) for name, values in verdict.items()}
 
 
-def _scored(columns: dict, candidate: Candidate, clean: np.ndarray, prediction: np.ndarray) -> pa.Table:
-    eligible = clean != candidate.target
-    outcome = {
-        "target": [candidate.target] * len(clean),
-        "patch": [candidate.kind] * len(clean),
-        "obtrusiveness": [candidate.obtrusiveness] * len(clean),
-        "prediction": prediction,
-        "eligible": eligible,
-        "success": eligible & (prediction == candidate.target),
-    }
-    return pa.table(columns | outcome, schema=SCHEMA)
+def _columns(verdict: Verdict, names: dict[str, str]) -> dict[str, Any]:
+    given = {name: values.numpy() for field, name in names.items() if (values := getattr(verdict, field)) is not None}
+    return {name: pa.array(values, SCHEMA.field(name).type, mask=values == NOT_RUN) for name, values in given.items()}
 
 
-def _same_pixels(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
-    """The controls of many targets are one picture, which the victim needs to see only once."""
-    groups = defaultdict(list)
-    for candidate in candidates:
-        groups[candidate.patch.shape, candidate.scale_factor, candidate.patch.pixels.numpy().tobytes()].append(
-            candidate
-        )
-    return list(groups.values())
+def _scored(columns: dict[str, Any], subject: Subject) -> pa.Table:
+    clean, prediction = columns["clean_prediction"], columns["prediction"]
+    if subject.target is None:
+        eligible = pc.and_(pc.equal(clean, columns["label"]).fill_null(True), prediction.is_valid())
+        fooled = pc.not_equal(prediction, clean)
+    else:
+        eligible, fooled = pc.not_equal(clean, subject.target), pc.equal(prediction, subject.target)
+    columns = columns | {name: [value] * len(clean) for name, value in subject._asdict().items()}
+    columns |= {"eligible": eligible, "success": pc.and_kleene(eligible, fooled)}
+    return pa.table({field.name: pa.nulls(len(clean), field.type) for field in SCHEMA} | columns, schema=SCHEMA)

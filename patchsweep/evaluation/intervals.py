@@ -26,11 +26,11 @@ def rates(rows: pd.DataFrame, by: list[str], *, hit: str = "success", trial: str
     worst = rate * (1 - rate) * sums.mm
     prior = PRIOR_WEIGHT * sums.mm / sums.sources
     share_of_worst = ((observed + prior) / (worst + prior)).clip(upper=1).where(sums.sources > 1, 1)
-    low, high = _wilson(rate, np.minimum(n, n**2 / sums.mm / share_of_worst))
+    low, high = wilson(rate, np.minimum(n, n**2 / sums.mm / share_of_worst))
     return pd.DataFrame({"value": rate, "low": low, "high": high, "n": n.astype("Int64")}).reset_index()
 
 
-def _wilson(rate: pd.Series, size: pd.Series) -> tuple[pd.Series, pd.Series]:
+def wilson(rate: pd.Series, size: pd.Series) -> tuple[pd.Series, pd.Series]:
     pull = Z**2 / size
     centre = (rate + pull / 2) / (1 + pull)
     half = np.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)

@@ -30,9 +30,20 @@ SCHEMA = pa.schema(
         "prediction": pa.int32(),
         "eligible": pa.bool_(),
         "success": pa.bool_(),
+        "undefended_prediction": pa.int32(),
+        "score": pa.float64(),
+        "flagged": pa.bool_(),
+        "recovered_prediction": pa.int32(),
+        "recovery_passes": pa.int32(),
+        "clean_defended_prediction": pa.int32(),
+        "clean_score": pa.float64(),
+        "clean_flagged": pa.bool_(),
+        "clean_recovered_prediction": pa.int32(),
     },
     metadata={"patchsweep.format": str(FORMAT_VERSION)},
 )
+# Format 1 had no defenses, so these columns equal others there, and the rest that format 2 added are empty.
+SAME_IN_FORMAT_1 = {"undefended_prediction": "prediction", "clean_defended_prediction": "clean_prediction"}
 
 
 def write_records(path: Path, batches: Iterable[pa.Table]) -> None:
@@ -44,8 +55,15 @@ def write_records(path: Path, batches: Iterable[pa.Table]) -> None:
 def read_records(path: Path, columns: list[str], filters: list[tuple] | None = None) -> pd.DataFrame:
     """Text columns come as categoricals, which keeps millions of rows small."""
     try:
-        check_format(int(pq.read_schema(path).metadata[b"patchsweep.format"]), path)
-        text = [name for name in columns if SCHEMA.field(name).type == pa.string()]
-        return pq.read_table(path, columns=columns, filters=filters, read_dictionary=text).to_pandas()
+        stored = pq.read_schema(path)
+        check_format(int(stored.metadata[b"patchsweep.format"]), path)
+        sources = {name: name if name in stored.names else SAME_IN_FORMAT_1.get(name) for name in columns}
+        needed = list({source for source in sources.values() if source})
+        text = [name for name in needed if SCHEMA.field(name).type == pa.string()]
+        table = pq.read_table(path, columns=needed, filters=filters, read_dictionary=text)
+        found = {
+            name: table[source] if source else pa.nulls(len(table), pa.float64()) for name, source in sources.items()
+        }
+        return pa.table(found).to_pandas()
     except (OSError, KeyError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path} ({first_line(error)}). Restore it, or run its job again.") from error

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from patchsweep.evaluation import recovery
 from patchsweep.evaluation.intervals import ESTIMATE, rates
 from patchsweep.evaluation.records import CELL, read_records
 
 SUMMARY_COLUMNS = ["target", "patch", *CELL, "metric", *ESTIMATE]
 POOLED_COLUMNS = ["patch", "cells", *CELL, "metric", *ESTIMATE]
+TRADEOFF_COLUMNS = ["threshold", "chosen", "metric", *ESTIMATE]
 AS_TRAINED = "as trained"
 
 
@@ -20,27 +23,50 @@ def axes_of(rows: pd.DataFrame) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, names)
 
 
-def summarise(records: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+def summarise(records: Path, *, defended: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The figures per target, and those pooled over targets: per cell, and over all the cells of an axis."""
-    rows = read_records(records, ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"])
+    columns = ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"]
+    rows = read_records(records, columns + (recovery.COLUMNS if defended else []))
     rows["cells"] = axes_of(rows)
     per_target = rates(rows, ["target", "patch", *CELL]).assign(metric="success_rate")
     accuracy = _clean_accuracy(records, rows.target.iloc[0], per_target.target.unique())
     opacity = rows.groupby(["target", "patch"], observed=True, sort=False).obtrusiveness.first().dropna()
-    summary = pd.concat([accuracy, opacity.reset_index(name="value").assign(metric="obtrusiveness"), per_target])
+    summary = [accuracy, opacity.reset_index(name="value").assign(metric="obtrusiveness"), per_target]
 
     per_cell, per_axis = rates(rows, ["patch", "cells", *CELL]), rates(rows, ["patch", "cells"])
-    pooled = pd.concat(
-        [per_cell.assign(metric="success_rate"), per_axis[per_axis.cells != AS_TRAINED].assign(metric="mean_success")]
-    )
-    return _plain(summary[SUMMARY_COLUMNS]), _plain(pooled[POOLED_COLUMNS])
+    pooled = [
+        per_cell.assign(metric="success_rate"),
+        per_axis[per_axis.cells != AS_TRAINED].assign(metric="mean_success"),
+    ]
+    if defended:
+        summary += _of_defense(rows, ["target", "patch"])
+        pooled += _of_defense(rows, ["patch", "cells"])
+    return _plain(pd.concat(summary)[SUMMARY_COLUMNS]), _plain(pd.concat(pooled)[POOLED_COLUMNS])
 
 
-def _clean_accuracy(records: Path, one_target: int, targets: pd.Series) -> pd.DataFrame:
-    filters = [("target", "=", one_target), ("patch", "=", "trained")]
-    rows = read_records(records, ["source", "patch", *CELL, "label", "clean_prediction"], filters)
+def _of_defense(rows: pd.DataFrame, by: list[str]) -> list[pd.DataFrame]:
+    tables = [recovery.defense_metrics(rows, [*by, *CELL])]
+    return tables + ([recovery.best_on_test(_with_curve(rows), by)] if rows.clean_score.notna().any() else [])
+
+
+def _with_curve(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[(axes_of(rows) == AS_TRAINED) & (rows.patch == "trained")]
+
+
+def tradeoff_curve(records: Path, chosen: float) -> pd.DataFrame:
+    """The rates at each detection threshold, the `chosen` one among them, pooled over targets."""
+    columns = ["source", "patch", *CELL, "eligible", *recovery.COLUMNS]
+    rows = _with_curve(read_records(records, columns, [("patch", "=", "trained")]))
+    curve = recovery.tradeoff(rows, [], np.union1d(recovery.CURVE_THRESHOLDS, [chosen]))
+    return curve.assign(chosen=curve.threshold == chosen)[TRADEOFF_COLUMNS]
+
+
+def _clean_accuracy(records: Path, one_target: float, targets: pd.Series) -> pd.DataFrame:
+    """With the defense in place, since that is what it costs."""
+    filters: list[tuple] = [("patch", "=", "trained")] + ([] if pd.isna(one_target) else [("target", "=", one_target)])
+    rows = read_records(records, ["source", "patch", *CELL, "label", "clean_defended_prediction"], filters)
     rows = rows[axes_of(rows) == AS_TRAINED]
-    rows = rows.assign(labelled=rows.label.notna(), correct=rows.label == rows.clean_prediction)
+    rows = rows.assign(labelled=rows.label.notna(), correct=rows.label == rows.clean_defended_prediction)
     accuracy = rates(rows, ["patch"], hit="correct", trial="labelled").assign(metric="clean_accuracy")
     return accuracy.merge(pd.DataFrame({"target": targets}), how="cross")
 

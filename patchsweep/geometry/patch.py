@@ -13,6 +13,7 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 from patchsweep.data.decode import read_image
+from patchsweep.data.example import check_batch
 from patchsweep.errors import InputError
 from patchsweep.files import FORMAT_VERSION, check_format, replacing
 from patchsweep.geometry.placement import Placements, reach
@@ -21,6 +22,7 @@ from patchsweep.geometry.render import render
 
 PNG_KEY = "patchsweep"
 MAX_SIDE = 2048
+GREY = 128
 PerImage = float | Sequence[float] | np.ndarray | Tensor
 
 
@@ -64,9 +66,7 @@ class Patch:
         y: PerImage | None = None,
     ) -> Tensor:
         """Paste on (N, 3, H, W) floats in [0, 1], by default in the middle. Give one value, or one per image."""
-        is_batch = isinstance(images, Tensor) and images.ndim == 4 and images.shape[1] == 3 and len(images) > 0
-        if not (is_batch and images.is_floating_point() and ((images >= -1e-4) & (images <= 1 + 1e-4)).all()):
-            raise InputError("images must be an (N, 3, H, W) float tensor in [0, 1], before any normalisation.")
+        check_batch(images)
         count, _, height, width = images.shape
         given = (width / 2 if x is None else x, height / 2 if y is None else y, angle, scale)
         placements = Placements(*(torch.tensor(np.broadcast_to(value, count), dtype=torch.float32) for value in given))

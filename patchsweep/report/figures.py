@@ -8,13 +8,13 @@ from pathlib import Path
 import matplotlib
 
 from patchsweep.files import replacing
-from patchsweep.report import curves, heatmaps, transparency
+from patchsweep.report import curves, defense_figures, heatmaps, stages, transparency
 from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, STYLE, Drawing
 from patchsweep.report.sweep import Sweep
 
 FIGURE_FILE = re.compile(
-    r"((rotation|scale|location|joint|sweep)-(grid|curves|groups)|as-trained|training|obtrusiveness(-classes)?"
-    r"|translucent|gamma)(-\d+)?\.png"
+    r"((rotation|scale|location|joint|sweep)-(grid|curves|groups|defense)|as-trained|(detector-)?training"
+    r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|translucent|gamma)(-\d+)?\.png"
 )
 
 
@@ -47,6 +47,8 @@ def grids(sweep: Sweep) -> Iterator[Drawing]:
 
 def _drawings(sweep: Sweep) -> Iterator[Drawing]:
     yield from grids(sweep)
+    yield from defense_figures.drawings(sweep)
+    yield from stages.drawings(sweep)
     yield from heatmaps.location_group_grids(sweep)
     yield from transparency.drawings(sweep)
     yield from heatmaps.key_grid(sweep)
@@ -54,3 +56,4 @@ def _drawings(sweep: Sweep) -> Iterator[Drawing]:
         yield from curves.axis_curves(sweep, axis)
     yield from curves.as_trained(sweep)
     yield from curves.training_curves(sweep)
+    yield from defense_figures.detector_training(sweep)

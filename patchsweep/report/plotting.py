@@ -70,10 +70,10 @@ SCALE = Axis("scale", "Test scale (patch side / shorter image side)")
 LOCATION = Axis("location", "Test location")
 
 
-def cell_rates(job: Job, cells: str, patch: str = "trained") -> pd.DataFrame:
-    """A job's success rates, pooled over its targets, in the cells that fix the axes named by `cells`."""
+def cell_rates(job: Job, cells: str, patch: str = "trained", metric: str = "success_rate") -> pd.DataFrame:
+    """A job's rates, pooled over its targets, in the cells that fix the axes named by `cells`."""
     pooled = job.pooled
-    return pooled[(pooled.cells == cells) & (pooled.patch == patch) & (pooled.metric == "success_rate")]
+    return pooled[(pooled.cells == cells) & (pooled.patch == patch) & (pooled.metric == metric)]
 
 
 def running_mean(values: pd.Series) -> pd.Series:

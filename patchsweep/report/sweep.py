@@ -9,9 +9,9 @@ from typing import Any
 
 import pandas as pd
 
+from patchsweep import layout
 from patchsweep.errors import InputError, some_of
-from patchsweep.evaluation import layout
-from patchsweep.evaluation.summary import summarise
+from patchsweep.evaluation.summary import TRADEOFF_COLUMNS, summarise, tradeoff_curve
 from patchsweep.files import read_json
 
 # Keys that change no result, and so never tell jobs apart.
@@ -38,11 +38,15 @@ class Job:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        return read_json(self.folder / layout.DESCRIPTION)
+        return {"defense": None, "stages": []} | read_json(self.folder / layout.DESCRIPTION)  # Format 1 lacks these.
+
+    @property
+    def is_defended(self) -> bool:
+        return self.description["defense"] is not None
 
     @cached_property
     def _tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        return summarise(self.folder / layout.RECORDS)
+        return summarise(self.folder / layout.RECORDS, defended=self.is_defended)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -56,6 +60,27 @@ class Job:
     def history(self) -> pd.DataFrame | None:
         path = self.folder / layout.HISTORY
         return pd.read_parquet(path) if path.exists() else None
+
+    @cached_property
+    def epochs(self) -> pd.DataFrame | None:
+        path = self.folder / layout.EPOCHS
+        return pd.read_parquet(path) if path.exists() else None
+
+    @cached_property
+    def tradeoff(self) -> pd.DataFrame:
+        """Empty for a defense with no detection threshold."""
+        if (chosen := self.description["defense"].get("threshold")) is None:
+            return pd.DataFrame(columns=TRADEOFF_COLUMNS)
+        return tradeoff_curve(self.folder / layout.RECORDS, chosen)
+
+    @property
+    def is_translucent(self) -> bool:
+        return self.history is not None and "gamma" in self.history
+
+    @property
+    def obtrusiveness(self) -> float:
+        """The mean over the job's patches, or NaN where it is not recorded."""
+        return self.summary.query("metric == 'obtrusiveness' and patch == 'trained'").value.mean()
 
     def value(self, key: str) -> str:
         """The key's value as it was typed, or else as it was composed."""
@@ -78,6 +103,10 @@ class Sweep:
     @property
     def finished(self) -> list[Job]:
         return [job for job in self.jobs if job.finished]
+
+    @property
+    def defended(self) -> list[Job]:
+        return [job for job in self.finished if job.is_defended]
 
     @property
     def unfinished(self) -> list[Job]:
@@ -124,9 +153,12 @@ def read_job(plan: dict[str, Any], number: int, folder: Path) -> Job:
     return Job(str(number), plan["id"], plan["jobs"][number], state, status.get("error", ""), folder)
 
 
-def read_sweeps(folders: Sequence[Path]) -> Sweep:
+def read_sweeps(folders: Sequence[Path], task: str = "evaluate") -> Sweep:
     roots = list(dict.fromkeys(folder.resolve() for folder in folders))
     sweeps = list({sweep.jobs[0].sweep_id: sweep for sweep in map(_read_sweep, roots)}.values())
+    for sweep in sweeps:
+        if (found := sweep.jobs[0].settings["task"]) != task:
+            raise InputError(f"{sweep.name} holds a run of task={found}, which has no records to report on.")
     if len(sweeps) == 1:
         return sweeps[0]
     names = [sweep.name for sweep in sweeps]

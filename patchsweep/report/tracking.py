@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
+from patchsweep import layout
 from patchsweep.errors import InputError, first_line
-from patchsweep.evaluation import layout
 from patchsweep.report.figures import SavedFigure, grids
 from patchsweep.report.plotting import STYLE
 from patchsweep.report.sweep import Job, Sweep
@@ -43,26 +43,40 @@ def log_job(logger: LoggerSettings, job: Job) -> None:
     """One run with the job's training curves, patches and grids. No test image goes to W&B."""
 
     def fill(wandb: Any, run: Any) -> None:
-        if job.history is not None:
-            curves = job.history.pivot(index="step", columns=["patch", "target"])
-            curves.columns = [f"{name}/{patch}-{target}" for name, patch, target in curves.columns]
-            for step, values in curves.iterrows():
-                run.log(values.dropna().to_dict(), step=step)
-        alone = Sweep(job.name, [], [job])
-        patches = {f"patch/{t['index']}": layout.patch_file(t["index"]) for t in job.description["targets"]}
-        run.log(
-            {key: wandb.Image(str(job.folder / file)) for key, file in patches.items()}
-            | {name: wandb.Image(pixels) for name, pixels in _grid_pixels(alone).items()}
-            | {"summary": _table(wandb, summary_table(alone))}
-        )
-        overall = job.pooled[(job.pooled.metric == "mean_success") | (job.pooled.cells == "as trained")].dropna(
-            subset="value"
-        )
-        run.summary.update({f"success_rate/{row.patch}/{row.cells}": row.value for row in overall.itertuples()})
+        _log_curves(run, job)
+        if task == "evaluate":
+            _log_results(wandb, run, job)
 
-    if job.finished:
-        details = {"name": f"job-{job.name}", "job_type": "evaluate", "group": job.sweep_id, "config": job.settings}
+    task = job.settings["task"]
+    if job.finished and (task == "evaluate" or job.epochs is not None):
+        details = {"name": f"job-{job.name}", "job_type": task, "group": job.sweep_id, "config": job.settings}
         _with_run(logger, job.folder, details, fill)
+
+
+def _log_curves(run: Any, job: Job) -> None:
+    if job.history is not None:
+        curves = job.history.pivot(index="step", columns=["patch", "target"])
+        curves.columns = [f"{name}/{patch}-{target}" for name, patch, target in curves.columns]
+        for step, values in curves.iterrows():
+            run.log(values.dropna().to_dict(), step=step)
+    if job.epochs is not None:
+        for stage, epochs in job.epochs.groupby("stage", sort=False):
+            run.define_metric(f"{stage}/*", step_metric=f"{stage}/epoch")
+            for values in epochs.drop(columns="stage").add_prefix(f"{stage}/").to_dict("records"):
+                run.log(values)
+
+
+def _log_results(wandb: Any, run: Any, job: Job) -> None:
+    alone = Sweep(job.name, [], [job])
+    patches = {f"patch/{t['index']}": layout.patch_file(t["index"]) for t in job.description["targets"]}
+    run.log(
+        {key: wandb.Image(str(job.folder / file)) for key, file in patches.items()}
+        | {name: wandb.Image(pixels) for name, pixels in _grid_pixels(alone).items()}
+        | {"summary": _table(wandb, summary_table(alone))}
+    )
+    overall = job.pooled[(job.pooled.metric == "mean_success") | (job.pooled.cells == "as trained")]
+    overall = overall.dropna(subset="value").replace({"metric": {"mean_success": "success_rate"}})
+    run.summary.update({f"{row.metric}/{row.patch}/{row.cells}": row.value for row in overall.itertuples()})
 
 
 def log_sweep(logger: LoggerSettings, sweep: Sweep, figures: Sequence[SavedFigure], folder: Path) -> None:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from patchsweep.evaluation import layout
+from patchsweep import layout
 from patchsweep.evaluation.records import CELL
 from patchsweep.evaluation.summary import AS_TRAINED
 from patchsweep.report.groups import target_groups, target_names
@@ -21,15 +21,16 @@ GROUP_SIZE, ANATOMIES_PER_FIGURE, MOST_COURSES = 5, 5, 8
 
 
 def drawings(sweep: Sweep) -> Iterator[Drawing]:
-    jobs = [job for job in sweep.finished if job.history is not None and "gamma" in job.history]
-    if jobs:
-        points = pd.concat(_points(job) for job in jobs)
+    jobs = [job for job in sweep.finished if job.is_translucent]
+    # These two figures do not tell jobs apart, so a defense's points would pass for the attack's own.
+    if undefended := [job for job in jobs if not job.is_defended]:
+        points = pd.concat(_points(job) for job in undefended)
         groups = target_groups(points[points.patch == "trained"], GROUP_SIZE)
-        yield _overall(sweep, jobs, points, groups)
+        yield _overall(sweep, undefended, points, groups)
         if len(groups) > 1:
             yield _by_target(sweep, points, groups)
-        yield from _anatomies(sweep, jobs)
-        yield from _courses(sweep, jobs)
+    yield from _anatomies(sweep, jobs)
+    yield from _courses(sweep, jobs)
 
 
 def _points(job: Job) -> pd.DataFrame:
@@ -58,7 +59,9 @@ def _overall(sweep: Sweep, jobs: list[Job], points: pd.DataFrame, groups: dict[s
         chosen = points[points.target.isin(targets)].groupby(["job", "patch"])[measures].mean()
         _scatter(axes, chosen.reset_index(), f"{group.capitalize()} {len(targets)}")
     _finish(first, f"Success against obtrusiveness: {subject(sweep)}")
-    caption = "Each job's translucent patches and their opaque controls. A marker's area follows the patch's."
+    caption = (
+        "Each undefended job's translucent patches and their opaque controls. A marker's area follows the patch's."
+    )
     return Drawing("obtrusiveness", caption, figure)
 
 

@@ -1,1 +1,22 @@
 """What each `task=` does."""
+
+import pkgutil
+from pathlib import Path
+from typing import Any, Protocol
+
+# Named, not imported, so that --help and a misspelt key do not wait for PyTorch.
+JOBS = {
+    "evaluate": "patchsweep.tasks.evaluate:Evaluation",
+    "scan": "patchsweep.tasks.scan:Scan",
+    "finetune": "patchsweep.tasks.finetune:Finetune",
+    "train_detector": "patchsweep.tasks.train_detector:TrainDetector",
+}
+
+
+class CheckedJob(Protocol):
+    def run(self, folder: Path) -> None: ...
+
+
+def checked_job(config: dict[str, Any]) -> CheckedJob:
+    """Raise InputError for whatever is wrong with the job."""
+    return pkgutil.resolve_name(JOBS[config["task"]]).checked(config)

@@ -1,25 +1,30 @@
-"""`task=evaluate`: obtain patches, test them over the grid and write the records."""
+"""`task=evaluate`: obtain the attack and the defense, test one against the other, and write the records."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from torchvision.transforms.functional import to_pil_image
 
-from patchsweep.attacks.base import Candidate, Workbench
+from patchsweep import layout
+from patchsweep.attacks.base import Attack, Candidate, ImageAttack, Workbench
 from patchsweep.data.source import Splits
+from patchsweep.defenses.base import Guard
+from patchsweep.defenses.none import NoDefense
 from patchsweep.errors import InputError
-from patchsweep.evaluation import layout
 from patchsweep.evaluation.controls import controls
 from patchsweep.evaluation.evaluator import Evaluator
-from patchsweep.evaluation.examples import save_examples
+from patchsweep.evaluation.examples import first_attacked, save_examples, save_stages
 from patchsweep.evaluation.records import write_records
-from patchsweep.files import make_folder, write_json
+from patchsweep.evaluation.trials import FixedAttacks, PlacedPatches, Trials
+from patchsweep.files import write_json
 from patchsweep.tasks.settings import Settings
 
 RECORDED_VERSIONS = ("patchsweep", "torch", "timm", "pillow", "numpy")
+FIXED_NOTE = "Each attack is untargeted and fixed to its image, so transform, location and the test grid do not apply."
 
 
 @dataclass(frozen=True)
@@ -37,65 +42,125 @@ class Evaluation:
         settings = Settings.parse(config)
         if settings.report.runs:
             raise InputError("report.runs is read only by task=report. Add task=report to the command.")
-        support = settings.transform.support(settings.location.name)
-        settings.test.check_fit(support, settings.attack.patch_shape())
         settings.logger.check()
-        victim = settings.victim.load()
-        targets = settings.target.resolve(victim.classes, settings.attack.default_targets)
-        splits = settings.data.splits(
-            settings.seed,
-            victim.classes.index,
-            test_images=settings.test.images,
-            fitting=settings.attack.is_fitted,
-            known=settings.attack.known_images(),
-        )
-        make_folder(settings.store, "store")
-        bench = Workbench(victim, splits.train, support, settings.seed, settings.store, settings.trainer)
-        return Evaluation(settings, bench, splits, targets)
+        if isinstance(settings.attack, ImageAttack):
+            return _checked_fixed(settings, settings.attack)
+        return _checked_universal(settings, settings.attack)
 
     def run(self, folder: Path) -> None:
-        settings, victim = self.settings, self.bench.victim
-        proposed = settings.attack.propose(self.bench, self.targets)
-        _export(proposed, folder)
-        evaluator = Evaluator(
-            victim,
-            settings.defense,
-            settings.test.cells(self.bench.support),
-            settings.seed,
-            settings.test.batch_size,
-            settings.store,
-            settings.trainer.device,
-            settings.trainer.enable_progress_bar,
+        attack = self.settings.attack
+        guard = self.settings.defense.guard(self.bench)
+        guard.export(folder)
+        run = (
+            self._run_fixed(attack, guard, folder)
+            if isinstance(attack, ImageAttack)
+            else self._run_universal(attack, guard, folder)
         )
+        run["warnings"] += guard.review() + self._overlap()
+        write_json(folder / layout.DESCRIPTION, self._description(guard) | run)
+
+    def _run_universal(self, attack: Attack, guard: Guard, folder: Path) -> dict[str, Any]:
+        proposed = attack.propose(self.bench, self.targets)
+        _export(proposed, folder)
         trained = [candidate for candidate in proposed if candidate.kind == "trained"]
-        candidates = proposed + [control for candidate in trained for control in controls(candidate, settings.seed)]
-        write_records(folder / layout.RECORDS, evaluator.records(self.splits.test, candidates))
-        examples = save_examples(folder / layout.RECORDS, victim, self.splits.test, proposed)
-        findings = {"examples": examples, "warnings": settings.attack.review(self.bench, proposed) + self._overlap()}
-        write_json(folder / layout.DESCRIPTION, self._description() | findings)
+        untrained = [control for candidate in trained for control in controls(candidate, self.bench.seed)]
+        cells = self.settings.test.cells(self.bench.support)
+        # A defense would spend most of its time on the noise, and the undefended job has the controls' curves.
+        trials = PlacedPatches(self.bench, cells, proposed + untrained, controls_everywhere=not self._is_defended)
+        trained_for = attack.trained_for(self.bench)
+        return self._test(trials, guard, folder) | {
+            "training": trained_for and asdict(trained_for),
+            "placed_as_trained": trained_for == self.bench.support,
+            "notes": self.splits.notes,
+            "warnings": attack.review(self.bench, proposed),
+        }
+
+    def _run_fixed(self, attack: ImageAttack, guard: Guard, folder: Path) -> dict[str, Any]:
+        attacked = attack.make(self.bench, self.splits.test)
+        if (patch := attacked.first_patch(self.splits.test)) is not None:
+            to_pil_image(patch).save(folder / layout.UNTARGETED_PATCH)
+        return self._test(FixedAttacks(attacked), guard, folder) | {
+            "training": None,
+            "placed_as_trained": True,
+            "notes": [*self.splits.notes, FIXED_NOTE, *attack.describe(self.bench)],
+            "warnings": attacked.review(),
+        }
+
+    def _test(self, trials: Trials, guard: Guard, folder: Path) -> dict[str, Any]:
+        victim, trainer, test = self.bench.victim, self.settings.trainer, self.splits.test
+        evaluator = Evaluator(victim, guard, self.settings.test.batch_size, trainer.device, trainer.enable_progress_bar)
+        write_records(folder / layout.RECORDS, evaluator.records(test, trials))
+        shown = first_attacked(victim, test, trials, self.targets)
+        return {"examples": save_examples(folder, victim, shown), "stages": save_stages(folder, victim, guard, shown)}
+
+    @property
+    def _is_defended(self) -> bool:
+        return not isinstance(self.settings.defense, NoDefense)
 
     def _overlap(self) -> list[str]:
-        """Only a folder that the user named as data.test_root can hold a given patch's training images."""
-        known = self.settings.attack.known_images()
-        seen = sum(example.short_digest in known for example in self.splits.test)
-        return [f"The patch was trained on {seen} of these test images, which flatters it."] if seen else []
+        """Only a folder that the user named as data.test_root can hold a given thing's training images."""
+        known = {"defense": self.settings.defense.known_images(), "victim": self.bench.victim.known_images}
+        if isinstance(self.settings.attack, Attack):
+            known["patch"] = self.settings.attack.known_images()
+        seen = {what: sum(e.short_digest in digests for e in self.splits.test) for what, digests in known.items()}
+        return [
+            f"The {what} was trained on {n} of these test images, which flatters it." for what, n in seen.items() if n
+        ]
 
-    def _description(self) -> dict[str, Any]:
-        trained_for = self.settings.attack.trained_for(self.bench)
+    def _description(self, guard: Guard) -> dict[str, Any]:
         victim, test = self.bench.victim, self.splits.test
         return {
             "victim": victim.name,
             "preprocessing": asdict(victim.preprocessing),
             "targets": [{"index": index, "name": victim.classes.names[index]} for index in self.targets],
-            "training": trained_for and asdict(trained_for),
-            "placed_as_trained": trained_for == self.bench.support,
+            "defense": guard.describe() if self._is_defended else None,
             "training_images": len(self.splits.train),
             "test_images": len(test),
             "test_photographs": len({example.source for example in test}),
-            "notes": self.splits.notes,
             "device": self.settings.trainer.device,
             "versions": {package: version(package) for package in RECORDED_VERSIONS},
         }
+
+
+def _checked_universal(settings: Settings, attack: Attack) -> Evaluation:
+    if settings.scenario.name != "single":
+        raise InputError(
+            f"attack={attack.name} makes single patches. For scenario={settings.scenario.name}, add attack=per_image."
+        )
+    settings.test.check_fit(settings.support, attack.patch_shape())
+    victim = settings.victim.load()
+    targets = settings.target.resolve(victim.classes, attack.default_targets)
+    splits = settings.data.splits(
+        settings.seed,
+        victim.classes.index,
+        test_images=settings.test.images,
+        fitting=attack.is_fitted or settings.defense.is_fitted,
+        known=attack.known_images() | settings.defense.known_images() | victim.known_images,
+    )
+    return Evaluation(settings, settings.checked_bench(victim, splits), splits, targets)
+
+
+def _checked_fixed(settings: Settings, attack: ImageAttack) -> Evaluation:
+    if settings.target.classes is not None or settings.target.sample:
+        raise InputError(f"attack={attack.name} is untargeted. Leave target out, or choose attack=eot.")
+    victim = settings.victim.load()
+    splits = settings.data.splits(
+        settings.seed,
+        victim.classes.index,
+        test_images=None,
+        fitting=settings.defense.is_fitted,
+        known=settings.defense.known_images() | victim.known_images,
+    )
+    if attack.keeps_sized_images:
+        splits = splits.kept_if_sized(victim.image_size)
+    bench = settings.checked_bench(victim, splits)
+    attack.check(bench)
+    usable = attack.select(bench, splits.test)
+    left_out = len(splits.test) - len(usable)
+    notes = [f"Test images left out for having no attacked version: {left_out}."] if left_out else []
+    return Evaluation(
+        settings, bench, replace(splits, test=usable[: settings.test.images], notes=splits.notes + notes), []
+    )
 
 
 def _export(candidates: Sequence[Candidate], folder: Path) -> None:

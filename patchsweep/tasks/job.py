@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from patchsweep import layout
 from patchsweep.errors import first_line
-from patchsweep.evaluation import layout
 from patchsweep.files import write_json
 
 log = logging.getLogger(__name__)

@@ -3,14 +3,16 @@
 from pathlib import Path
 
 import timm
-from timm.models import load_state_dict
+from timm.models import load_state_dict, split_model_name_tag
 from torch import Tensor, nn
 
 from patchsweep.errors import InputError, some_of
 
 
-def model_from_checkpoint(name: str, path: Path) -> nn.Module:
+def model_from_checkpoint(name: str, path: Path, made_from: str | None = None) -> nn.Module:
     """The architecture `name` with every weight from `path`, and as many classes as the file's head has."""
+    if made_from and split_model_name_tag(made_from)[0] != split_model_name_tag(name)[0]:
+        raise InputError(f"victim.checkpoint={path} does not match {name}. Add victim.name={made_from}.")
     weights = _read(path)
     model = timm.create_model(name)
     weights = _without_wrapper(weights, next(iter(model.state_dict())))

@@ -3,51 +3,48 @@
 import re
 from contextlib import suppress
 from functools import lru_cache
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import timm
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError
-from pydantic import Field, PositiveFloat
 from timm.data import infer_imagenet_subset, resolve_model_data_config
 from timm.models import split_model_name_tag
 from torch import nn
 
 from patchsweep.errors import InputError, first_line, some_of, suggestion
+from patchsweep.files import read_about
 from patchsweep.schema import UserPath
 from patchsweep.victims.checkpoint import model_from_checkpoint
 from patchsweep.victims.classes import Classes
-from patchsweep.victims.classifier import Classifier, Preprocessing, VictimSource
-
-Side = Annotated[int, Field(ge=16, le=2048)]
+from patchsweep.victims.classifier import Classifier, InputSettings, VictimSource
 
 
-class TimmVictim(VictimSource):
-    """Each preprocessing setting left unset comes from the weights' own configuration."""
-
+class TimmVictim(VictimSource, InputSettings):
     name: str
     checkpoint: UserPath | None
     class_names: UserPath | None
-    input_size: Side | tuple[Side, Side] | None
-    crop_pct: Annotated[float, Field(ge=0.1, le=1)] | None
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None
-    mean: tuple[float, float, float] | None
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None
 
     def load(self) -> Classifier:
-        return _load(self)
+        return _load(self, self.checkpoint.stat().st_mtime_ns if self.checkpoint and self.checkpoint.is_file() else 0)
 
 
 @lru_cache(maxsize=1)
-def _load(settings: TimmVictim) -> Classifier:
-    """The last victim stays loaded, since most sweeps use one."""
+def _load(settings: TimmVictim, _modified: int) -> Classifier:
+    """The last victim stays loaded while its file is unchanged, since most sweeps use one."""
     _check_name(settings.name)
+    # A checkpoint from task=finetune records its classes, preprocessing and training images.
+    tuned = read_about(settings.checkpoint) if settings.checkpoint else {}
     if settings.checkpoint:
-        model = model_from_checkpoint(settings.name, settings.checkpoint)
+        model = model_from_checkpoint(settings.name, settings.checkpoint, tuned.get("architecture"))
         name = f"{settings.name} ({settings.checkpoint.name})"
     else:
         model, name = _pretrained(settings.name), settings.name
-    return Classifier(name, model, _preprocessing(settings, model), _classes(settings, model))
+    preprocessing = settings.over(tuned.get("preprocessing") or resolve_model_data_config(model))
+    source = settings.model_dump(mode="json", exclude={"class_names", "checkpoint"})
+    source["checkpoint"] = settings.checkpoint and str(settings.checkpoint.absolute())
+    classes = _classes(settings, model, tuned.get("classes"))
+    return Classifier(name, model, preprocessing, classes, source=source, known_images=set(tuned.get("trained_on", [])))
 
 
 def _check_name(name: str) -> None:
@@ -81,15 +78,7 @@ def _reach_hub(name: str) -> None:
             get_hf_file_metadata(hf_hub_url(config.hf_hub_id, "model.safetensors"))
 
 
-def _preprocessing(settings: TimmVictim, model: nn.Module) -> Preprocessing:
-    config: dict[str, Any] = resolve_model_data_config(model)
-    config |= settings.model_dump(include={"crop_pct", "interpolation", "mean", "std"}, exclude_none=True)
-    size = settings.input_size or config["input_size"][1:]
-    config["input_size"] = (3, size, size) if isinstance(size, int) else (3, *size)
-    return Preprocessing(**config)
-
-
-def _classes(settings: TimmVictim, model: Any) -> Classes:
+def _classes(settings: TimmVictim, model: Any, recorded: list[str] | None) -> Classes:
     if model.num_classes < 2:
         raise InputError(f"{settings.name} has no classification head. Choose a classifier as victim.name.")
     if settings.class_names:
@@ -104,6 +93,8 @@ def _classes(settings: TimmVictim, model: Any) -> Classes:
                 "Give one name a line, in the order of the outputs."
             )
         return Classes([[name] for name in names])
+    if recorded:
+        return Classes([[name] for name in recorded])
     if not settings.checkpoint and (names := model.pretrained_cfg.get("label_names")):
         return Classes([[str(name)] for name in names])
     if subset := infer_imagenet_subset(model):

@@ -1,0 +1,3 @@
+_target_: patchsweep.attacks.folder.FolderAttack
+name: folder
+root: null

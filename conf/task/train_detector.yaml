@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /defense: saliuitl
+
+task: train_detector

@@ -1,0 +1,104 @@
+"""Images that were attacked elsewhere, each paired with its clean original among the test images."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from unicodedata import normalize
+
+from torch import Tensor
+
+from patchsweep.attacks.base import AttackedImages, ImageAttack, Workbench
+from patchsweep.data.decode import image_size
+from patchsweep.data.example import Example, load_batch
+from patchsweep.data.listing import every_image
+from patchsweep.errors import InputError, some_of
+from patchsweep.schema import UserPath
+
+# JPEG noise stays under this, and another crop or a wrong partner does not.
+DIFFERS = 16 / 255
+
+
+class FolderAttack(ImageAttack):
+    keeps_sized_images = True
+
+    root: UserPath
+
+    def select(self, bench: Workbench, examples: Sequence[Example]) -> list[Example]:
+        pairs, alone = pair_by_stem(self._attacked(bench), examples)
+        if alone:
+            raise InputError(
+                f"No test image has the file stem of the attacked {some_of(alone, 3)}. Give the clean originals as "
+                "data.test_root, where copies of one picture count once and data.max_images caps their number."
+            )
+        return [example for example in examples if example in pairs]
+
+    def make(self, bench: Workbench, examples: Sequence[Example]) -> AttackedImages:
+        return _Pairs(bench, pair_by_stem(self._attacked(bench), examples)[0])
+
+    def describe(self, bench: Workbench) -> list[str]:
+        return ["The attacked images were made elsewhere, so their step budget is unknown and they have no controls."]
+
+    def _attacked(self, bench: Workbench) -> list[Example]:
+        attacked = every_image(self.root, bench.victim.image_size)
+        if wrong := [e for e in attacked if not e.is_sized]:
+            sizes = some_of((f"{e.name} ({' × '.join(map(str, image_size(e.path)))})" for e in wrong), 3)
+            raise InputError(
+                f"The victim takes {' × '.join(map(str, bench.victim.image_size))} px, and attack.root holds {sizes}. "
+                "Resampling would weaken the attack: save the images at the victim's size, or set victim.input_size."
+            )
+        return attacked
+
+
+def pair_by_stem(attacked: Sequence[Example], clean: Sequence[Example]) -> tuple[dict[Example, Example], list[str]]:
+    """Clean to attacked, and the attacked ones with no partner.
+
+    Where stems repeat, as between class folders, the folders must agree too.
+    """
+    by_stem = defaultdict(list)
+    for example in clean:
+        by_stem[_stem(example).name].append(example)
+    pairs: dict[Example, Example] = {}
+    alone = []
+    for example in attacked:
+        partners = by_stem[_stem(example).name]
+        partners = [partner for partner in partners if _stem(partner) == _stem(example)] or partners
+        if len(partners) > 1:
+            raise InputError(
+                f"The attacked image {example.name} could belong to {some_of((p.name for p in partners), 3)}. "
+                "Give the clean images stems of their own, or lay both folders out alike."
+            )
+        if not partners:
+            alone.append(example.name)
+        elif (first := pairs.setdefault(partners[0], example)) is not example:
+            raise InputError(
+                f"{first.name} and {example.name} are both attacks on {partners[0].name}. "
+                "Keep one set of attacks to a folder, and sweep over the folders: -m attack.root=first,second."
+            )
+    return pairs, alone
+
+
+def _stem(example: Example) -> PurePosixPath:
+    # macOS and Linux spell an accented file name differently.
+    return PurePosixPath(normalize("NFC", example.source)).with_suffix("")
+
+
+class _Pairs(AttackedImages):
+    kinds = ("trained",)
+
+    def __init__(self, bench: Workbench, pairs: dict[Example, Example]) -> None:
+        self.preprocessing, self.pairs = bench.victim.preprocessing, pairs
+        self.unlike: dict[str, None] = {}
+
+    def versions(self, example: Example, clean: Tensor) -> list[Tensor]:
+        [attacked] = load_batch([self.pairs[example]], self.preprocessing)
+        if ((attacked - clean).abs().amax(dim=0) > DIFFERS).float().mean() > 1 / 4:
+            self.unlike[self.pairs[example].name] = None
+        return [attacked]
+
+    def review(self) -> list[str]:
+        if not self.unlike:
+            return []
+        return [
+            f"Over a quarter of the pixels of {some_of(self.unlike, 3)} differ from the clean original's. If that is "
+            "not the patch, they were cropped otherwise: set victim.crop_pct, or give originals of the victim's size."
+        ]

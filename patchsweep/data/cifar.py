@@ -1,0 +1,59 @@
+"""CIFAR-10 (Krizhevsky, 2009), from class folders or torchvision's download."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from filelock import FileLock
+from PIL import Image
+from torchvision.datasets import CIFAR10
+
+from patchsweep.data.imagenet import ImageNetData
+from patchsweep.data.listing import ClassLookup
+from patchsweep.data.source import Splits
+from patchsweep.errors import InputError, first_line
+from patchsweep.files import make_folder
+from patchsweep.progress import progress_bar
+
+UNPACKED = "cifar10"
+
+
+class Cifar10Data(ImageNetData):
+    test_folders = ("test",)
+
+    def read(self, seed: int, lookup: ClassLookup) -> Splits:
+        def advised(name: str) -> int:
+            try:
+                return lookup(name)
+            except InputError as error:
+                raise InputError(f"The victim has no class '{name}'; task=finetune makes one that does.") from error
+
+        root = self.required_root()
+        has_classes = any((root / name).is_dir() for name in ("train", "test", "airplane", "0"))
+        return self.read_layout(root if has_classes else _downloaded(root), seed, advised)
+
+
+def _downloaded(root: Path) -> Path:
+    """The archive as class folders of PNG files. torchvision checks its MD5 sums before it unpickles anything."""
+    make_folder(root, "data.root")
+    with FileLock(root / f".{UNPACKED}.lock"):
+        if not (root / UNPACKED).is_dir():
+            try:
+                parts = {name: CIFAR10(root, train=name == "train", download=True) for name in ("train", "test")}
+            except (OSError, RuntimeError) as error:
+                raise InputError(
+                    f"Cannot download CIFAR-10 ({first_line(error)}). Check the connection, or set data.root to a "
+                    "folder with train/ and test/ class folders."
+                ) from error
+            with TemporaryDirectory(dir=root, prefix=".") as partial:
+                for name, part in parts.items():
+                    _unpack(part, Path(partial, UNPACKED, name))
+                Path(partial, UNPACKED).rename(root / UNPACKED)
+    return root / UNPACKED
+
+
+def _unpack(part: CIFAR10, folder: Path) -> None:
+    with progress_bar("Unpacking", len(part), "image", delay=5) as bar:
+        for number, (pixels, label) in enumerate(zip(part.data, part.targets, strict=True)):
+            (folder / part.classes[label]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / part.classes[label] / f"{number:05}.png")
+            bar.update()

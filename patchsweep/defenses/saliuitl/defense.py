@@ -1,0 +1,68 @@
+"""`defense=saliuitl`: its settings, and the way from them to a fitted defense."""
+
+import logging
+from typing import Annotated
+
+from pydantic import Field
+
+from patchsweep.attacks.base import Workbench
+from patchsweep.defenses.base import Defense
+from patchsweep.defenses.saliuitl.detector import Detector
+from patchsweep.defenses.saliuitl.ensemble import MOST_CELLS, Ensemble
+from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
+from patchsweep.defenses.saliuitl.recovery import Recovery
+from patchsweep.defenses.saliuitl.training import Training
+from patchsweep.errors import InputError
+from patchsweep.schema import UserPath
+from patchsweep.victims.tap import tap_of
+
+log = logging.getLogger(__name__)
+FALSE_ALARM_RATE = 0.02
+
+
+class Saliuitl(Defense, Ensemble):
+    path: UserPath | None
+    layer: str | None
+    false_alarm_rate: Annotated[float, Field(gt=0, lt=1)] | None
+    recovery: Recovery
+    training: Training
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.path is None
+
+    @property
+    def ensemble(self) -> Ensemble:
+        return Ensemble(**self.model_dump(include=set(Ensemble.model_fields)))
+
+    def known_images(self) -> set[str]:
+        return set(Detector.load(self.path).about["trained_on"]) if self.path else set()
+
+    def check(self, bench: Workbench) -> None:
+        if self.path:
+            Detector.load(self.path).tap_for(bench.victim, self.layer, self.ensemble)
+            return
+        self.training.check(bench)
+        height, width = tap_of(bench.victim, self.layer).size
+        if height * width > MOST_CELLS:
+            raise InputError(
+                f"The feature map has {height} × {width} cells, over the limit of {MOST_CELLS:,}. "
+                "Set defense.layer to a later layer, or lower victim.input_size."
+            )
+
+    def guard(self, bench: Workbench) -> SaliuitlGuard:
+        if not self.path:
+            tap = tap_of(bench.victim, self.layer)
+            detector, epochs = self.training.fit(bench, tap, self.ensemble)
+            return SaliuitlGuard(tap, detector, self.false_alarm_rate or FALSE_ALARM_RATE, self.recovery, epochs)
+        detector = Detector.load(self.path)
+        tap = detector.tap_for(bench.victim, self.layer, self.ensemble)
+        if changed := [
+            f"{key}={value}"
+            for key, value in detector.about["recovery"].items()
+            if value != getattr(self.recovery, key)
+        ]:
+            log.warning(
+                "Recovery follows this command's defense.recovery; the file was saved with %s", " ".join(changed)
+            )
+        return SaliuitlGuard(tap, detector, self.false_alarm_rate or detector.about["false_alarm_rate"], self.recovery)

@@ -1,0 +1,98 @@
+"""A trained attack detector, its threshold, and its file."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from patchsweep.defenses.saliuitl.ensemble import Ensemble
+from patchsweep.defenses.saliuitl.network import detector_network, normalised
+from patchsweep.errors import InputError
+from patchsweep.files import read_about, write_tensors
+from patchsweep.victims.classifier import Classifier, Preprocessing
+from patchsweep.victims.tap import Tap, tap_of
+
+CLEAN, ATTACKED = "validation.clean", "validation.attacked"
+
+
+@dataclass(frozen=True, eq=False)
+class Detector:
+    """`validation` holds the scores of the clean and the attacked validation images; `about`, what it was made for."""
+
+    network: nn.Module
+    validation: dict[str, Tensor]
+    about: dict[str, Any]
+
+    @property
+    def ensemble(self) -> Ensemble:
+        return Ensemble.parse(self.about["ensemble"])
+
+    def scores(self, curves: np.ndarray) -> Tensor:
+        """In float64, since a good detector's would round to 0 and 1 and so lose their order."""
+        with torch.no_grad():
+            return self.network(normalised(curves).double()).sigmoid()
+
+    def threshold(self, false_alarm_rate: float) -> float:
+        """A new clean image exceeds the k-th highest of n clean scores with probability k / (n + 1)."""
+        ranked = self.validation[CLEAN].sort(descending=True).values
+        return float(ranked[max(1, math.floor(round(false_alarm_rate * (len(ranked) + 1), 9))) - 1])
+
+    def tap_for(self, victim: Classifier, layer: str | None, ensemble: Ensemble) -> Tap:
+        """The victim's feature map, if all of this is what the detector was trained with. No `layer` means its own."""
+        made = self.about
+        if made["weights"] != victim.weights_digest:
+            raise InputError(
+                f"The detector was trained for the weights of {made['victim']}, and {victim.name} has others. "
+                "Use that victim, or train a detector for this one."
+            )
+        settings = {"defense.layer": (made["layer"], layer or made["layer"])}
+        preprocessing = asdict(Preprocessing.of(made["preprocessing"]))
+        settings |= {
+            f"victim.{key}": (value, getattr(victim.preprocessing, key)) for key, value in preprocessing.items()
+        }
+        settings |= {f"defense.{key}": (value, getattr(ensemble, key)) for key, value in self.ensemble}
+        for key, (trained, wanted) in settings.items():
+            if trained != wanted:
+                trained, wanted = (_typed(value[1:] if key.endswith("size") else value) for value in (trained, wanted))
+                raise InputError(
+                    f"The detector was trained with {key}={trained}, not {wanted}. Set that, or train another."
+                )
+        return tap_of(victim, made["layer"])
+
+    def save(self, path: Path) -> None:
+        weights = {name: value.float() for name, value in self.network.state_dict().items()}
+        write_tensors(path, weights | self.validation, self.about)
+
+    @staticmethod
+    def load(path: Path) -> "Detector":
+        about = read_about(path)
+        try:
+            weights = load_file(path)
+            validation = {name: weights.pop(name) for name in (CLEAN, ATTACKED)}
+            with torch.device("meta"):
+                network = detector_network(len(about["ensemble"]["attributes"]))
+            network.load_state_dict(weights, assign=True)
+        except Exception as error:  # A missing, damaged or foreign file fails in many ways.
+            raise InputError(
+                f"{path} is not a saved defense. Give the detector.safetensors that task=train_detector writes."
+            ) from error
+        return Detector(network.double().eval(), validation, about)
+
+
+def made_for(tap: Tap, ensemble: Ensemble) -> dict[str, Any]:
+    """What a detector is tied to. Unlike the victim's fingerprint, none of it changes with timm's version."""
+    return {
+        "weights": tap.victim.weights_digest,
+        "preprocessing": asdict(tap.victim.preprocessing),
+        "layer": tap.layer,
+        "ensemble": ensemble.model_dump(mode="json"),
+    }
+
+
+def _typed(value: Any) -> str:
+    return f"[{','.join(map(str, value))}]" if isinstance(value, tuple) else str(value)

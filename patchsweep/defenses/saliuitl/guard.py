@@ -1,0 +1,118 @@
+"""The fitted defense: one forward pass for every image, and recovery for those that it flags."""
+
+import math
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from patchsweep import layout
+from patchsweep.data.example import Example, check_batch, load_batch
+from patchsweep.defenses.base import NOT_RUN, Guard, Verdict
+from patchsweep.defenses.saliuitl.detector import ATTACKED, CLEAN, Detector
+from patchsweep.defenses.saliuitl.ensemble import attribute_curves, binary_maps
+from patchsweep.defenses.saliuitl.recovery import Recovery
+from patchsweep.errors import InputError
+from patchsweep.victims.tap import Tap
+
+
+class SaliuitlGuard(Guard):
+    def __init__(
+        self,
+        tap: Tap,
+        detector: Detector,
+        false_alarm_rate: float,
+        recovery: Recovery,
+        epochs: pd.DataFrame | None = None,
+    ) -> None:
+        self.tap, self.detector, self.recovery, self.epochs = tap, detector, recovery, epochs
+        self.ensemble, self.false_alarm_rate = detector.ensemble, false_alarm_rate
+        self.threshold = detector.threshold(false_alarm_rate)
+
+    def __call__(self, images: Tensor) -> Verdict:
+        """Judge (N, 3, H, W) floats in [0, 1] of the victim's size, on the device that they are on."""
+        check_batch(images)
+        if images.shape[2:] != (size := self.tap.victim.image_size):
+            raise InputError(
+                f"The defense was fitted for images of {size[0]} × {size[1]} px, and these have "
+                f"{images.shape[2]} × {images.shape[3]}. Its `read` resizes and crops image files as the fit did."
+            )
+        self.tap.victim.to(images.device)
+        return self.judge(images.detach().float())
+
+    def read(self, *files: str | PathLike[str]) -> Tensor:
+        """Image files as a batch, prepared just as task=scan prepares them."""
+        victim = self.tap.victim
+        examples = [Example(Path(file).expanduser(), "", "").kept_if_sized(victim.image_size) for file in files]
+        return load_batch(examples, victim.preprocessing)
+
+    def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
+        prediction, feature_maps = (values.cpu() for values in self.tap(images))
+        maps = feature_maps.numpy()
+        score = self.detector.scores(self.ensemble.curves(maps))
+        flagged = score > self.threshold
+        if_flagged, passes = torch.full((2, len(images)), NOT_RUN)
+        masks = torch.zeros(len(images), *images.shape[2:], dtype=torch.bool)
+        for index in np.flatnonzero(flagged.numpy() | recover_all):
+            outcome = self.recovery.recover(
+                self.tap, self.ensemble, images[index].cpu(), maps[index], int(prediction[index])
+            )
+            if_flagged[index], passes[index], masks[index] = (
+                outcome.label,
+                outcome.passes,
+                outcome.mask & flagged[index],
+            )
+        return Verdict(
+            prediction, torch.where(flagged, if_flagged, prediction), score, flagged, if_flagged, passes, masks
+        )
+
+    def stages(self, image: Tensor) -> dict[str, Tensor]:
+        verdict, maps = self.judge(image[None]), self.tap.maps(image[None]).cpu()
+        stages = {name: getattr(verdict, name)[0] for name in ("prediction", "recovered", "score", "flagged", "mask")}
+        return stages | {
+            "input": image,
+            "feature_map": maps[0],
+            "binary_maps": torch.from_numpy(binary_maps(maps[0].numpy(), self.ensemble.thresholds)),
+            "curves": torch.from_numpy(attribute_curves(maps.numpy(), self.ensemble.thresholds, self.ensemble)[0]),
+            "filled": self.recovery.filled(image.cpu(), stages["mask"]),
+        }
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """One file, which `patchsweep.load_defense` and defense.path read."""
+        victim = self.tap.victim
+        operation = {"false_alarm_rate": self.false_alarm_rate, "recovery": self.recovery.model_dump()}
+        about = self.detector.about | operation | {"victim": victim.name, "source": victim.source}
+        replace(self.detector, about=about).save(Path(path).expanduser())
+
+    def export(self, folder: Path) -> None:
+        self.save(folder / layout.DETECTOR)
+        if self.epochs is not None:
+            self.epochs.to_parquet(folder / layout.EPOCHS)
+
+    def describe(self) -> dict[str, Any]:
+        clean, attacked = (self.detector.validation[name] > self.threshold for name in (CLEAN, ATTACKED))
+        summary = (
+            f"The detector reads the layer {self.tap.layer}, and flags scores above {self.threshold:.4g}: "
+            f"{int(clean.sum())} of {len(clean)} validation images when clean, and {int(attacked.sum())} when patched."
+        )
+        return {"threshold": self.threshold, "layer": self.tap.layer, "summary": summary}
+
+    def review(self) -> list[str]:
+        photographs, needed = self.detector.about["validation_photographs"], math.ceil(1 / self.false_alarm_rate) - 1
+        warnings = []
+        if photographs < needed:
+            warnings.append(
+                f"The detector's threshold rests on {photographs} clean photographs, and a false-alarm rate of "
+                f"{100 * self.false_alarm_rate:g}% needs {needed}. Expect more false alarms, or give it more images."
+            )
+        if (found := (self.detector.validation[ATTACKED] > self.threshold).float().mean()) < 1 / 2:
+            warnings.append(
+                f"The detector flags only {found:.0%} of its own patches on validation images. "
+                "Try another defense.layer, and check that the clean images hold no patches."
+            )
+        return warnings

@@ -1,0 +1,33 @@
+"""The attack detector: a 1D CNN over the attribute curves."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchsweep.supervised import Supervised
+
+CHANNELS, LENGTH, HIDDEN = 12, 12, 576
+
+
+def detector_network(attributes: int) -> nn.Module:
+    """Maps (N, attributes, T) curves to (N,) logits."""
+
+    def block(inputs: int) -> list[nn.Module]:
+        return [nn.Conv1d(inputs, CHANNELS, 2), nn.AdaptiveAvgPool1d(LENGTH), nn.ReLU(), nn.BatchNorm1d(CHANNELS)]
+
+    dense = [nn.Linear(CHANNELS * LENGTH, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU()]
+    return nn.Sequential(
+        *block(attributes), *block(CHANNELS), nn.Flatten(), *dense, nn.Linear(HIDDEN, 1), nn.Flatten(0)
+    )
+
+
+def normalised(curves: np.ndarray) -> Tensor:
+    """Each curve over its maximum, mapped to [−1, 1]. One that is zero throughout becomes −1."""
+    highest = curves.max(axis=-1, keepdims=True)
+    return torch.from_numpy(2 * curves / np.where(highest > 0, highest, 1) - 1).float()
+
+
+class DetectorTraining(Supervised):
+    def loss_and_classes(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return functional.binary_cross_entropy_with_logits(outputs, labels.float()), outputs > 0

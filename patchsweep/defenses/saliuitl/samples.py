@@ -1,0 +1,56 @@
+"""The detector's clean and attacked examples.
+
+It sees only an early layer, where a patch looks the same whichever image it was made for. So a few optimised patches,
+pasted on many images, teach it as much as attacking each of them would.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from patchsweep.data.example import Example
+from patchsweep.defenses.saliuitl.ensemble import Ensemble
+from patchsweep.hashing import random_stream
+from patchsweep.victims.tap import Tap
+
+SMALLEST_CROP, PAIRS_TOGETHER = 0.7, 8
+
+
+def paired_curves(
+    tap: Tap,
+    ensemble: Ensemble,
+    examples: Sequence[Example],
+    patches: Sequence[Tensor],
+    views: int,
+    seed: int,
+    bar: tqdm,
+) -> np.ndarray:
+    """(N, views, 2, attributes, T): each view clean and with one of the (4, H, W) patches. The first is uncropped."""
+    preprocess, curves = tap.victim.preprocessing, []
+    for example in examples:
+        random, photo = random_stream(seed, "detector samples", example.identity), example.read()
+        for start in range(0, views, PAIRS_TOGETHER):
+            images = []
+            for view in range(start, min(views, start + PAIRS_TOGETHER)):
+                pixels = preprocess(_cropped(photo, random)) if view else example.pixels(preprocess)
+                clean = torch.from_numpy(pixels) / 255
+                images += [clean, _pasted(clean, patches[int(random.integers(len(patches)))], random)]
+            curves.append(ensemble.curves(tap.maps(torch.stack(images).to(tap.victim.device)).cpu().numpy()))
+            bar.update(len(images))
+    return np.concatenate(curves).reshape(len(examples), views, 2, *curves[0].shape[1:])
+
+
+def _cropped(photo: Image.Image, random: np.random.Generator) -> Image.Image:
+    width, height = (max(1, round(side * random.uniform(SMALLEST_CROP, 1))) for side in photo.size)
+    left, top = int(random.integers(photo.width - width + 1)), int(random.integers(photo.height - height + 1))
+    return photo.crop((left, top, left + width, top + height))
+
+
+def _pasted(image: Tensor, patch: Tensor, random: np.random.Generator) -> Tensor:
+    """Shifted at random. What leaves at one edge comes back at the other, which adds pieces of new shapes."""
+    shifted = patch.roll([int(random.integers(side)) for side in image.shape[1:]], dims=[1, 2])
+    return torch.where(shifted[3] > 0, shifted[:3], image)

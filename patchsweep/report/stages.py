@@ -1,0 +1,66 @@
+"""Saliuitl's stages on example images: input, feature map, binary maps, attribute curves, mask and inpainted image."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import SubFigure
+from safetensors.torch import load_file
+from torch import Tensor
+
+from patchsweep.report.plotting import COLOURS, Drawing, new_figure, pages
+from patchsweep.report.scan import tinted
+from patchsweep.report.sweep import Job, Sweep, shortened
+
+CURVES = ("active cells", "clusters", "mean distance", "its deviation")
+# Each figure adds about a megabyte to the page.
+MOST_JOBS = 6
+SHOWN_THRESHOLDS = (0.35, 0.5, 0.65, 0.8)
+
+
+def drawings(sweep: Sweep) -> Iterator[Drawing]:
+    staged = [job for job in sweep.defended if job.description["stages"]]
+    for name, [job] in pages("stages", staged[:MOST_JOBS], 1):
+        examples = job.description["stages"]
+        figure = new_figure(0.3 + 1.6 * len(examples))
+        for row, example in zip(figure.subfigures(len(examples), squeeze=False).flat, examples, strict=True):
+            _draw(row, job, example)
+        figure.suptitle(f"The defense's stages: {sweep.heading} = {sweep.labels[job]}")
+        curves = ", ".join(f"{c} ({n})" for c, n in zip(CURVES, ("blue", "red", "green", "pink"), strict=True))
+        caption = f"The first test images, whatever their outcome. The curves, each over its maximum: {curves}."
+        yield Drawing(name, caption, figure, shows_images=True)
+
+
+def _draw(row: SubFigure, job: Job, example: dict[str, Any]) -> None:
+    stages = load_file(job.folder / example["file"])
+    panels = row.subplot_mosaic("IIFFabCCMMPP;IIFFcdCCMMPP", gridspec_kw={"wspace": 0, "hspace": 0})
+    row.suptitle(f"{shortened(example['image'])}, {example['kind']}", fontsize=7.5, x=0.01, ha="left", weight="bold")
+    _picture(panels["I"], stages["input"], f"Input\n{shortened(example['prediction'])}")
+    _picture(panels["F"], stages["feature_map"], "Feature map")
+    count = len(stages["binary_maps"])
+    for key, share in zip("abcd", SHOWN_THRESHOLDS, strict=True):
+        step = min(round(share * count), count - 1)
+        _picture(panels[key], stages["binary_maps"][step], f"β {step / count:.2f}", cmap="gray", vmin=0, vmax=1)
+
+    for curve, colour in zip(stages["curves"].numpy(), COLOURS, strict=False):
+        panels["C"].plot(np.arange(count) / count, curve / (curve.max() or 1), color=colour, linewidth=0.9)
+    verdict = "flagged" if stages["flagged"] else "not flagged"
+    panels["C"].set(xticks=[], yticks=[], box_aspect=1)
+    panels["C"].set_xlabel(
+        f"Attributes over β\nscore {float(stages['score']):.3f}, {verdict}", fontsize=6.5, labelpad=2
+    )
+    _picture(
+        panels["M"], tinted(stages["input"], stages["mask"]), f"Mask\n{stages['mask'].float().mean():.1%} of the image"
+    )
+    _picture(
+        panels["P"],
+        stages["filled"],
+        f"{'Inpainted' if stages['mask'].any() else 'Unchanged'}\n{shortened(example['recovered'])}",
+    )
+
+
+def _picture(axes: Axes, pixels: Tensor, label: str, **style: Any) -> None:
+    axes.imshow(pixels.permute(1, 2, 0).clamp(0, 1) if pixels.ndim == 3 else pixels, interpolation="nearest", **style)
+    axes.set(xticks=[], yticks=[], frame_on=False)
+    axes.set_xlabel(label, fontsize=6.5, labelpad=2, wrap=True)

@@ -1,0 +1,96 @@
+"""`task=finetune`: make a victim for the classes of a data set."""
+
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from patchsweep import layout
+from patchsweep.data.example import batches
+from patchsweep.data.source import Splits
+from patchsweep.errors import InputError, some_of
+from patchsweep.evaluation.intervals import rates
+from patchsweep.files import make_folder, write_tensors
+from patchsweep.report.text import with_interval
+from patchsweep.tasks.settings import Settings
+from patchsweep.victims.classes import Classes
+from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.finetuning import with_head
+
+
+@dataclass(frozen=True)
+class Finetune:
+    settings: Settings
+    victim: Classifier
+    splits: Splits
+    classes: list[str]
+
+    @staticmethod
+    def checked(config: dict[str, Any]) -> "Finetune":
+        settings = Settings.parse(config)
+        settings.logger.check()
+        # The classes are the folders' names, in the sorted order in which the training part meets them.
+        indices: dict[str, int] = {}
+        splits = settings.data.splits(
+            settings.seed,
+            lambda folder: indices.setdefault(folder, len(indices)),
+            test_images=settings.test.images,
+            fitting=True,
+        )
+        _check_classes(list(indices), splits)
+        victim = settings.victim.load()
+        with_head(victim, len(indices))
+        make_folder(settings.store, "store")
+        return Finetune(settings, victim, splits, list(indices))
+
+    def run(self, folder: Path) -> None:
+        settings, victim, trainer = self.settings, self.victim, self.settings.trainer
+        assert settings.finetune is not None and victim.source is not None
+        weights, epochs = settings.finetune.fit(
+            *(victim, self.splits, len(self.classes), settings.store),
+            seed=settings.seed,
+            device=trainer.device,
+            precision=trainer.arithmetic,
+            show=trainer.enable_progress_bar,
+        )
+        seen = {example.short_digest for example in self.splits.train + self.splits.validation} | victim.known_images
+        about = {"architecture": victim.source["name"], "classes": self.classes, "trained_on": sorted(seen)}
+        write_tensors(folder / layout.VICTIM, weights, about | {"preprocessing": asdict(victim.preprocessing)})
+        epochs.to_parquet(folder / layout.EPOCHS)
+
+        accuracy = self._test_accuracy(folder / layout.VICTIM)
+        usage = shlex.join([f"victim.name={victim.source['name']}", f"victim.checkpoint={folder / layout.VICTIM}"])
+        print(*self.splits.notes, sep="\n")
+        print(f"Accuracy on {len(self.splits.test)} test images, with 95% interval: {with_interval(accuracy)}")
+        print(f"Attack this victim with: {usage}")
+
+    def _test_accuracy(self, checkpoint: Path) -> pd.DataFrame:
+        """Of the saved file, loaded as a later command will load it."""
+        tuned = self.settings.victim.model_copy(update={"checkpoint": checkpoint, "class_names": None}).load()
+        tuned.to(self.settings.trainer.device)
+        rows = [
+            {"part": "test", "source": example.source, "eligible": True, "success": example.label == prediction}
+            for batch, images in batches(self.splits.test, tuned.preprocessing)
+            for example, prediction in zip(batch, tuned.predict(images.to(tuned.device)).tolist(), strict=True)
+        ]
+        return rates(pd.DataFrame(rows), ["part"])
+
+
+def _check_classes(names: list[str], splits: Splits) -> None:
+    if len(names) < 2 or any(example.label is None for example in splits.train + splits.test):
+        raise InputError(
+            "task=finetune needs labelled images of at least two classes. Add data=cifar10, or data=folder with a "
+            "data.root (and any data.test_root) that holds one folder per class."
+        )
+    if untrained := sorted(set(range(len(names))) - {example.label for example in splits.train}):
+        raise InputError(
+            f"The split leaves no training image of {some_of(names[index] for index in untrained)}. "
+            "Add images, and spell each class folder alike in the training and the test part."
+        )
+    if not splits.validation:
+        raise InputError("The split leaves no validation image. Add images, or raise data.validation_fraction.")
+    classes = Classes([[name] for name in names])
+    for name in names:
+        classes.index(name)  # Two folders that read as one name could not be told apart later.

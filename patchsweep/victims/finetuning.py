@@ -1,0 +1,155 @@
+"""Fitting a classifier to new classes: a new head, and then, if asked, every weight."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pandas as pd
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.data import TensorDataset
+from torchvision.transforms import Normalize
+
+from patchsweep import layout
+from patchsweep.data.example import Example, batches, load_batch
+from patchsweep.data.source import Splits
+from patchsweep.errors import InputError
+from patchsweep.files import write_tensors
+from patchsweep.hashing import digest
+from patchsweep.progress import progress_bar
+from patchsweep.schema import Schema
+from patchsweep.store import Entry, locked
+from patchsweep.supervised import Supervised
+from patchsweep.victims.classifier import Classifier
+
+log = logging.getLogger(__name__)
+# Raise this with any change to the code that alters a fine-tuned victim, so that the old ones are not reused.
+METHOD_VERSION = 1
+HEAD_EPOCHS, HEAD_PATIENCE, HEAD_RATE, HEAD_BATCH = 200, 10, 1e-3, 64
+
+
+class Finetuning(Schema):
+    """The `finetune` keys. All but `mode` are for the whole model; a head takes seconds, and needs no tuning."""
+
+    mode: Literal["head", "full"]
+    epochs: PositiveInt
+    patience: PositiveInt
+    batch_size: Annotated[int, Field(gt=0, le=4096)]
+    learning_rate: PositiveFloat
+
+    def fit(
+        self,
+        victim: Classifier,
+        splits: Splits,
+        classes: int,
+        store: Path,
+        *,
+        seed: int,
+        device: str,
+        precision: str,
+        show: bool,
+    ) -> tuple[dict[str, Tensor], pd.DataFrame]:
+        """The weights, and one row per epoch."""
+        recipe = {
+            "method": METHOD_VERSION,
+            "victim": victim.fingerprint,
+            "images": digest([[(e.identity, e.label) for e in part] for part in (splits.train, splits.validation)]),
+            "classes": classes,
+            "seed": seed,
+            "whole": self.model_dump() | {"precision": precision} if self.mode == "full" else None,
+        }
+        entry = Entry(store, "victims", recipe)
+        with locked([entry]):
+            if entry.is_intact():
+                log.info("Victim: from the store")
+            else:
+                model = with_head(victim, classes).to(device)
+                epochs = _fit_head(model, victim, splits, seed, show).assign(stage="head")
+                if self.mode == "full":
+                    epochs = pd.concat([epochs, self._fit_all(model, victim, splits, seed, device, precision, show)])
+                with entry.writing() as folder:
+                    write_tensors(folder / layout.VICTIM, model.state_dict(), {})
+                    epochs.to_parquet(folder / layout.EPOCHS, index=False)
+        return load_file(entry.folder / layout.VICTIM), pd.read_parquet(entry.folder / layout.EPOCHS)
+
+    def _fit_all(
+        self, model: nn.Module, victim: Classifier, splits: Splits, seed: int, device: str, precision: str, show: bool
+    ) -> pd.DataFrame:
+        def collate(examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+            images = load_batch(examples, victim.preprocessing)
+            return images.contiguous(memory_format=torch.channels_last), _labels(examples)
+
+        # In eval mode: the head was fitted to the features that BatchNorm's stored statistics give.
+        network = nn.Sequential(Normalize(victim.preprocessing.mean, victim.preprocessing.std), model).eval()
+        training = _Classification(network.requires_grad_(), self.learning_rate)
+        epochs = training.learn(
+            *(splits.train, splits.validation),
+            batch_size=self.batch_size,
+            max_epochs=self.epochs,
+            patience=self.patience,
+            seed=seed,
+            device=device,
+            precision=precision,
+            collate=collate,
+            label="Fine-tuning" if show else None,
+        )
+        return epochs.assign(stage="full")
+
+
+def with_head(victim: Classifier, classes: int) -> Any:
+    """A copy of the victim's timm model with an untrained head."""
+    model: Any = copy.deepcopy(victim.original)
+    model.reset_classifier(classes)
+    if not isinstance(model.get_classifier(), nn.Linear | nn.Conv2d):
+        raise InputError(f"{victim.name} has no single last layer to replace. Fine-tune another victim.name.")
+    return model.eval()
+
+
+class _Classification(Supervised):
+    def loss_and_classes(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return functional.cross_entropy(outputs, labels), outputs.argmax(dim=1)
+
+
+def _labels(examples: Sequence[Example]) -> Tensor:
+    return torch.tensor([example.label for example in examples])
+
+
+def _fit_head(model: Any, victim: Classifier, splits: Splits, seed: int, show: bool) -> pd.DataFrame:
+    """On features that are computed once. They are standardised for the fit, and that is folded into the weights."""
+    head = model.get_classifier()
+    features = _head_inputs(model, victim, splits.train + splits.validation, show)
+    count = len(splits.train)
+    centre = features[:count].mean(dim=0)
+    spread = (features[:count] - centre).square().mean().sqrt().clamp(min=1e-12)
+    standard = (features - centre) / spread
+    linear = nn.Linear(features.shape[1], len(head.weight))
+    for parameter in linear.parameters():
+        nn.init.zeros_(parameter)
+    epochs = _Classification(linear, HEAD_RATE).learn(
+        TensorDataset(standard[:count], _labels(splits.train)),
+        TensorDataset(standard[count:], _labels(splits.validation)),
+        batch_size=HEAD_BATCH,
+        max_epochs=HEAD_EPOCHS,
+        patience=HEAD_PATIENCE,
+        seed=seed,
+    )
+    with torch.no_grad():
+        head.weight.copy_((linear.weight / spread).view_as(head.weight))
+        head.bias.copy_(linear.bias - linear.weight @ centre / spread)
+    return epochs
+
+
+def _head_inputs(model: Any, victim: Classifier, examples: Sequence[Example], show: bool) -> Tensor:
+    head, features = model.get_classifier(), []
+    victim.to(head.weight.device)
+    keep = head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1).cpu()))
+    with keep, progress_bar("Computing features", len(examples), "image", show=show) as bar:
+        for batch, images in batches(examples, victim.preprocessing):
+            victim.logits(images.to(victim.device), model)
+            bar.update(len(batch))
+    return torch.cat(features)
