@@ -2,15 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := $(BIN)/python -m patchsweep
 
-STUDIES := scale-from scale-up-to rotation joint location transparency obtrusiveness
+STUDIES := scale-from scale-up-to rotation joint location transparency obtrusiveness \
+	saliuitl saliuitl-shift saliuitl-translucent
 IMAGES = $(if $(IMAGENET),data=imagenet "data.root=$(IMAGENET)",$(if $(DATA),data=folder "data.root=$(DATA)"))
 
-.PHONY: help setup demo test lint bench scale scale-small $(STUDIES) $(STUDIES:=-small)
+.PHONY: help setup demo test lint bench scale scale-small $(STUDIES) $(STUDIES:=-small) \
+	saliuitl-cifar10 saliuitl-cifar10-small
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-21s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 	@echo
-	@echo "A study needs IMAGENET=folder or DATA=folder, and has the paper's size: ResNet-50, 100 classes, 512 images."
+	@echo "A study needs IMAGENET=folder or DATA=folder, and has the paper's size: ResNet-50 and 512 test images."
 	@echo "Add -small to its name for a size that two cores manage (make rotation-small); that needs no images."
 	@echo "ARGS adds overrides, as in: make rotation DATA=my/images ARGS='victim.name=resnet34'"
 
@@ -42,6 +44,7 @@ bench: .venv/bench-installed ## Run the benchmarks on the photographs in DATA=fo
 	$(BIN)/python -m benchmarks.success "$(DATA)"
 	$(BIN)/python -m benchmarks.versus_art "$(DATA)"
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.saliuitl "$(DATA)"
 
 scale: scale-from scale-up-to ## Figure 3, both variants
 scale-small: scale-from-small scale-up-to-small
@@ -52,6 +55,10 @@ joint: ## Angle and scale together
 location: ## Figure 8: train and test at the most salient, a random and the least salient place
 transparency: ## Figures 5 to 7: translucent patches under the paper's schedule
 obtrusiveness: ## Figures 6 and 7 as a curve: translucent patches at several budgets
+saliuitl: ## Saliuitl's Table 1, ImageNet rows: one, two and four patches, and a triangle
+saliuitl-shift: ## Saliuitl across rotation and scale
+saliuitl-translucent: ## Saliuitl against translucent patches as they fade
+saliuitl-cifar10: ## Table 1, CIFAR-10 rows, after fine-tuning the victim; downloads the images, or reads CIFAR=folder
 
 $(STUDIES): setup
 	$(if $(IMAGES),,$(error The paper's size needs images: add IMAGENET=folder or DATA=folder, or run make $@-small))
@@ -59,3 +66,12 @@ $(STUDIES): setup
 
 $(STUDIES:=-small): setup
 	$(RUN) experiment=$(subst -,_,$@) $(IMAGES) $(ARGS)
+
+CIFAR_IMAGES = data=cifar10 $(if $(CIFAR),"data.root=$(CIFAR)")
+CIFAR_VICTIM = task=finetune victim=resnet50 victim.input_size=192 victim.crop_pct=1 finetune.mode=full
+saliuitl-cifar10: CIFAR_VICTIM += data.max_images=50000
+saliuitl-cifar10-small: CIFAR_VICTIM += data.max_images=2000 finetune.epochs=1 trainer.precision=auto
+
+saliuitl-cifar10 saliuitl-cifar10-small: setup
+	$(RUN) $(CIFAR_VICTIM) $(CIFAR_IMAGES) hydra.run.dir=outputs/$@-victim
+	$(RUN) experiment=$(subst -,_,$@) $(CIFAR_IMAGES) victim.checkpoint=outputs/$@-victim/victim.safetensors $(ARGS)

@@ -27,7 +27,8 @@ hydra:
   help:
     app_name: patchsweep
     template: |
-      patchsweep: how well does an adversarial patch work at angles, sizes and places it was not made for?
+      patchsweep: how well does an adversarial patch work at angles, sizes and places it was not made for,
+      and which defense helps?
 
       Usage: patchsweep [-m] [group=option] [key=value] ...
 
@@ -36,7 +37,10 @@ hydra:
         patchsweep victim.name=resnet34 victim.checkpoint=my.pt
         patchsweep 'target.classes=[859,banana]'              indices, names or WordNet ids
         patchsweep attack=file attack.path=patch.png target.classes=banana
-        patchsweep experiment=rotation_small                  a study of the paper, scaled down
+        patchsweep -m defense=none,saliuitl                   what the defense recovers, and what it costs
+        patchsweep task=scan defense=saliuitl data=folder data.root=clean data.test_root=suspect
+        patchsweep task=finetune data=folder data.root=my/classes
+        patchsweep experiment=rotation_small                  a study of a paper, scaled down
         patchsweep task=report 'report.runs=[first,second]'   one report from earlier sweeps
 
       A run writes report.html, summary.csv and figures under outputs/. Nothing is uploaded

@@ -59,6 +59,12 @@ def tiny_overrides(tiny_files):
     ]
 
 
+QUICK_DETECTOR = [
+    *("defense=saliuitl", "defense.training.steps=2", "defense.training.attacks=2", "defense.training.samples=200"),
+    *("defense.training.size=12", "defense.training.epochs=6", "defense.training.learning_rate=0.002"),
+]
+
+
 def composed(*overrides):
     with initialize_config_module("patchsweep.conf", version_base="1.3"):
         return OmegaConf.to_container(compose("config", for_hydra(overrides)), resolve=True)
@@ -69,6 +75,16 @@ def job(tiny_overrides, tmp_path):
     """Builds a checked job on the tiny victim."""
     quieten_libraries()
     return lambda *overrides: Evaluation.checked(composed(*tiny_overrides, f"store={tmp_path}/store", *overrides))
+
+
+@pytest.fixture(scope="session")
+def saved_defense(tiny_overrides, tmp_path_factory):
+    """The path of a detector for the tiny victim, fitted on the default split of its images."""
+    quieten_libraries()
+    folder = tmp_path_factory.mktemp("defense")
+    checked = Evaluation.checked(composed(*tiny_overrides, *QUICK_DETECTOR, f"store={folder}/store"))
+    checked.settings.defense.guard(checked.bench).export(folder)
+    return folder / "detector.safetensors"
 
 
 @dataclass

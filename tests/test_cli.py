@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from patchsweep.attacks.bank import PatchBank
+from patchsweep.tasks.report import ReportTask
 from patchsweep.tasks.settings import Settings
 from tests.conftest import composed, write_photo
 
@@ -32,8 +33,9 @@ def fail_at(rotation_max, error, monkeypatch):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_fits_its_schema(option):
-    required = ["attack.path=patch.png"] if option == "attack=file" else []
-    assert Settings.parse(composed(option, *required)).seed == 0
+    required = {"attack=file": ["attack.path=patch.png"], "attack=folder": ["attack.root=attacked"]}
+    schema = ReportTask.of if option == "task=report" else Settings.parse
+    assert schema(composed(option, *required.get(option, []))).logger.project == "patchsweep"
 
 
 def test_the_default_victim_falls_to_a_trained_patch_and_not_to_the_controls(program):
@@ -164,6 +166,27 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["data.root=empty"], "holds no images"),
         (["data.root=one"], "Too few"),
         (["store=one/0.png"], "Set store"),
+        (["scenario=double"], "add attack=per_image"),
+        (["attack=per_image", "target=toaster"], "untargeted"),
+        (["attack=per_image", "scenario=triangle", "attack.size=40"], "Lower attack.size"),
+        (["attack=folder", "~attack.steps"], "attack.root is not set"),
+        (["-m", "task=scan,evaluate"], "cannot be swept"),
+        (["finetune.mode=full"], "only with task=finetune"),
+        (["task=finetune", "data=sample", "~data.root"], "one folder per class"),
+        (["task=finetune", "data.validation_fraction=0"], "no validation image"),
+        (["task=train_detector", "defense=none"], "Use defense=saliuitl"),
+        (["task=scan"], "Add data.test_root="),
+        (["task=scan", "data=sample", "~data.root", "data.test_root=one", "defense=saliuitl"], "cannot calibrate"),
+        (["-m", "defense=none,saliuitl", "defense.thresholds=5"], "run any others apart"),
+        (["defense=saliuitl", "defense.thresholds=1"], "defense.thresholds=1"),
+        (["defense=saliuitl", "defense.attributes=[]"], "Choose from active_cells"),
+        (["defense=saliuitl", "defense.false_alarm_rate=5"], "less than 1"),
+        (["defense=saliuitl", "defense.layer=maxpol"], "Did you mean maxpool"),
+        (["defense=saliuitl", "defense.layer=fc"], "no (N, C, H, W) feature map"),
+        (["defense=saliuitl", "defense.layer=layer4"], "cannot locate a patch"),
+        (["defense=saliuitl", "data.validation_fraction=0"], "raise data.validation_fraction"),
+        (["defense=saliuitl", "defense.path=one/0.png"], "not a saved defense"),
+        (["defense=saliuitl", "defense.path=out/detector.safetensors"], "replace its own input"),
         (["task=report"], "report.runs="),
         (["task=report", "report.runs=[empty]"], "holds no sweep.json"),
     ],

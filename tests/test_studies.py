@@ -1,4 +1,4 @@
-import re
+import subprocess
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,11 +10,12 @@ from patchsweep.report.groups import target_groups
 from patchsweep.report.sweep import read_sweeps
 from patchsweep.tasks.settings import Settings
 from patchsweep.victims.classes import Classes
-from tests.conftest import composed
+from tests.conftest import QUICK_DETECTOR, composed
 
-STUDIES = sorted(
+EXPERIMENTS = sorted(
     p.name.removesuffix(".yaml") for p in (files("patchsweep.conf") / "experiment").iterdir() if p.is_file()
 )
+STUDIES = [name for name in EXPERIMENTS if not name.startswith("saliuitl")]
 FIRST_FIGURE = {
     "rotation": "rotation-grid",
     "joint": "joint-grid",
@@ -25,12 +26,29 @@ BRIEFLY = ["attack.steps=2", "test.images=3", "target.sample=3", "~test.rotation
 
 
 @pytest.mark.parametrize("study", STUDIES)
-def test_every_study_has_its_size_and_a_make_target(study):
+def test_every_study_has_its_size(study):
     settings = Settings.parse(composed(f"experiment={study}"))
     size = (settings.victim.name, settings.target.sample >= 100, settings.test.images >= 512)
     assert size == (("resnet18.tv_in1k", False, False) if study.endswith("small") else ("resnet50.tv_in1k", True, True))
-    targets = re.search(r"STUDIES := (.*)", (Path(__file__).parent.parent / "Makefile").read_text())[1].split()
-    assert study.removesuffix("_small").replace("_", "-") in targets
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_every_experiment_has_a_make_target(name):
+    command = ["make", "--dry-run", name.replace("_", "-"), "DATA=images"]
+    printed = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=True)
+    assert f"experiment={name} " in printed.stdout
+    settings = Settings.parse(composed(f"experiment={name}"))
+    assert (settings.defense.name == "saliuitl") == name.startswith("saliuitl")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "figure"),
+    [("shift", [], "scale-defense"), ("translucent", ["attack.obtrusiveness=0.2,0.8"], "obtrusiveness-defense")],
+)
+def test_the_defense_studies_draw_their_figures(cli, name, changes, figure):
+    briefly = ["attack.steps=2", "test.images=2", "~test.rotation", "~test.scale", "trainer.precision=32-true"]
+    outcome = cli(f"experiment=saliuitl_{name}_small", *briefly, *changes, *QUICK_DETECTOR)
+    assert outcome.code == 0 and (outcome.folder / f"{figure}.png").is_file()
 
 
 @pytest.mark.parametrize("study", [study for study in STUDIES if study.endswith("small")])

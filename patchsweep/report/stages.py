@@ -61,6 +61,7 @@ def _draw(row: SubFigure, job: Job, example: dict[str, Any]) -> None:
 
 
 def _picture(axes: Axes, pixels: Tensor, label: str, **style: Any) -> None:
-    axes.imshow(pixels.permute(1, 2, 0).clamp(0, 1) if pixels.ndim == 3 else pixels, interpolation="nearest", **style)
+    shown = pixels.permute(1, 2, 0).clamp(0, 1) if pixels.ndim == 3 else pixels
+    axes.imshow(shown.numpy(), interpolation="nearest", **style)
     axes.set(xticks=[], yticks=[], frame_on=False)
     axes.set_xlabel(label, fontsize=6.5, labelpad=2, wrap=True)

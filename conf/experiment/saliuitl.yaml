@@ -1,0 +1,13 @@
+# @package _global_
+# The ImageNet rows of the Saliuitl paper's Table 1.
+defaults:
+  - override /victim: resnet50
+  - override /attack: per_image
+  - override /defense: saliuitl
+
+attack: {steps: 500}
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      scenario: single,double,quadruple,triangle

@@ -1,0 +1,8 @@
+# @package _global_
+# Does Saliuitl hold against translucent patches as their obtrusiveness falls?
+defaults:
+  - obtrusiveness
+  - _self_
+  - override /defense: saliuitl
+
+target: {sample: 10}

@@ -1,0 +1,72 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from skimage.restoration import inpaint_biharmonic
+
+from patchsweep.defenses.saliuitl.ensemble import Clustering
+from patchsweep.defenses.saliuitl.recovery import Recovery
+
+CLUSTERING = Clustering(eps=1, min_samples=4)
+IMAGE = torch.rand(3, 20, 24, generator=torch.Generator().manual_seed(0))
+
+
+def recovery(**changes):
+    return Recovery(**{"thresholds": 20, "cells": "clustered", "fill": "zero", "agreeing": 2} | changes)
+
+
+def scripted(labels):
+    """A tap whose cells are pixels, on a victim that gives these labels in turn."""
+    answers = iter(labels)
+    victim = SimpleNamespace(device="cpu", predict=lambda _: torch.tensor([next(answers)]))
+    return SimpleNamespace(victim=victim, seen_by=lambda cells: cells)
+
+
+def terraces():
+    """Four nested plateaus, one lone peak, and a floor that covers the image."""
+    feature_map = np.full((20, 24), 0.2)
+    for level, side in [(0.4, 12), (0.6, 9), (0.8, 6), (0.97, 4)]:
+        feature_map[2 : 2 + side, 2 : 2 + side] = level
+    feature_map[18, 22] = 1
+    return feature_map
+
+
+def test_masks_grow_are_never_repeated_and_stop_before_half_the_image():
+    def areas(**changes):
+        return [int(mask.sum()) for mask in recovery(**changes).masks(scripted([]), CLUSTERING, terraces())]
+
+    assert areas() == [16, 36, 81, 144]
+    assert areas(cells="active") == [17, 37, 82, 145]
+    assert areas(thresholds=2) == [81]
+
+
+@pytest.mark.parametrize(
+    ("labels", "agreeing", "expected"),
+    [
+        ([0, 5, 7, 7], 1, (5, 2, 36)),
+        ([0, 5, 7, 7], 2, (7, 4, 144)),
+        ([7, 7], 2, (7, 2, 36)),
+        ([5, 0, 7, 0], 2, (5, 4, 16)),
+        ([0, 0, 0, 0], 2, (0, 4, 144)),
+    ],
+)
+def test_recovery_stops_at_a_new_label_that_holds(labels, agreeing, expected):
+    outcome = recovery(agreeing=agreeing).recover(scripted(labels), CLUSTERING, IMAGE, terraces(), 0)
+    assert (outcome.label, outcome.passes, int(outcome.mask.sum())) == expected
+
+
+@pytest.mark.parametrize("value", [0, 3, -1])
+def test_a_flat_or_negative_map_keeps_the_label_at_no_cost(value):
+    outcome = recovery().recover(scripted([]), CLUSTERING, IMAGE, np.full((20, 24), value), 9)
+    assert (outcome.label, outcome.passes, bool(outcome.mask.any())) == (9, 0, False)
+
+
+def test_each_fill_changes_the_masked_pixels_alone():
+    mask = torch.from_numpy(terraces() > 0.5)
+    filled = {fill: recovery(fill=fill).filled(IMAGE, mask) for fill in ("biharmonic", "zero", "mean")}
+    assert all(torch.equal(image[:, ~mask], IMAGE[:, ~mask]) for image in filled.values())
+    assert (filled["zero"][:, mask] == 0).all()
+    for channel, smooth, flat in zip(IMAGE.double(), filled["biharmonic"], filled["mean"], strict=True):
+        assert smooth.numpy() == pytest.approx(inpaint_biharmonic(channel.numpy(), mask.numpy()), abs=1e-6)
+        assert flat[mask].numpy() == pytest.approx(float(channel[~mask].mean()))
