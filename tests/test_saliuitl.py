@@ -32,6 +32,7 @@ def test_a_sweep_fits_one_patch_and_one_detector_and_reports_both(cli, tmp_path)
     large = [
         "transform.scale_max=0.7",
         "target.classes=[2,3]",
+        "data.labels=false",
         "attack.steps=20",
         "test.rotation=[90]",
         "test.scale=[]",

@@ -27,7 +27,7 @@ def drawings(sweep: Sweep) -> Iterator[Drawing]:
         for row, example in zip(figure.subfigures(len(examples), squeeze=False).flat, examples, strict=True):
             _draw(row, job, example)
         figure.suptitle(f"The defense's stages: {sweep.heading} = {sweep.labels[job]}")
-        curves = ", ".join(f"{c} ({n})" for c, n in zip(CURVES, ("blue", "red", "green", "pink"), strict=True))
+        curves = ", ".join(f"{c} ({n})" for c, n in zip(CURVES, ("blue", "orange", "green", "pink"), strict=True))
         caption = f"The first test images, whatever their outcome. The curves, each over its maximum: {curves}."
         yield Drawing(name, caption, figure, shows_images=True)
 
@@ -41,7 +41,7 @@ def _draw(row: SubFigure, job: Job, example: dict[str, Any]) -> None:
     count = len(stages["binary_maps"])
     for key, share in zip("abcd", SHOWN_THRESHOLDS, strict=True):
         step = min(round(share * count), count - 1)
-        _picture(panels[key], stages["binary_maps"][step], f"β {step / count:.2f}", cmap="gray", vmin=0, vmax=1)
+        _picture(panels[key], stages["binary_maps"][step], f"β {step / count:.2f}", vmin=0, vmax=1)
 
     for curve, colour in zip(stages["curves"].numpy(), COLOURS, strict=False):
         panels["C"].plot(np.arange(count) / count, curve / (curve.max() or 1), color=colour, linewidth=0.9)

@@ -1,1 +1,1 @@
-"""Saliuitl (Byrd Victorica, Dán and Sandberg, CVPR 2025). docs/saliuitl.md describes it."""
+"""Saliuitl (CVPR 2025). docs/saliuitl.md describes it."""
