@@ -1,5 +1,6 @@
 """Supervised training that keeps the epoch of the lowest validation loss: for detectors and fine-tuned victims."""
 
+import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
@@ -18,11 +19,12 @@ from patchsweep.progress import progress_bar
 class Supervised(LightningModule):
     """A subclass says how its network's outputs are scored."""
 
-    def __init__(self, network: nn.Module, learning_rate: float) -> None:
+    def __init__(self, network: nn.Module, learning_rate: float, starting_loss: float = math.inf) -> None:
+        """The starting weights stay unless an epoch's validation loss is below `starting_loss`."""
         super().__init__()
         self.network, self.learning_rate = network, learning_rate
         self.epochs: list[dict[str, float]] = []
-        self._best: dict[str, Tensor] = {}
+        self._best, self._lowest = deepcopy(network.state_dict()), starting_loss
 
     def loss_and_classes(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -45,8 +47,8 @@ class Supervised(LightningModule):
 
     def on_train_epoch_end(self) -> None:
         epoch = {name: float(value) for name, value in self.trainer.callback_metrics.items()}
-        if all(epoch["validation_loss"] < earlier["validation_loss"] for earlier in self.epochs):
-            self._best = deepcopy(self.network.state_dict())
+        if epoch["validation_loss"] < self._lowest:
+            self._best, self._lowest = deepcopy(self.network.state_dict()), epoch["validation_loss"]
         self.epochs.append(epoch)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -170,6 +170,7 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["attack=per_image", "target=toaster"], "untargeted"),
         (["attack=per_image", "scenario=triangle", "attack.size=40"], "Lower attack.size"),
         (["attack=folder", "~attack.steps"], "attack.root is not set"),
+        (["-m", "attack=per_image", "transform.rotation_max=0,90"], "would be the same"),
         (["-m", "task=scan,evaluate"], "cannot be swept"),
         (["finetune.mode=full"], "only with task=finetune"),
         (["task=finetune", "data=sample", "~data.root"], "one folder per class"),

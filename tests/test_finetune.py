@@ -56,8 +56,17 @@ def test_a_tuned_victim_is_fitted_once_and_never_tested_on_its_training_images(c
     assert "Victim: from the store" in cli(*TUNE, "finetune.epochs=3", folder="again").err
     held_out, other_seed = (set(attack_on(checkpoint, f"seed={seed}").splits.test) for seed in (0, 1))
     assert len(held_out) == 14 and other_seed < held_out
+    again = cli(*TUNE, f"victim.checkpoint={checkpoint}", "~victim.class_names", "seed=1", folder="twice")
+    assert pd.read_csv(again.folder / "accuracy.csv").n.item() == len(other_seed)
     outcome = cli(f"victim.checkpoint={checkpoint}", "~victim.name", folder="wrong")
     assert outcome.code == 2 and "Add victim.name=test_resnet" in outcome.err
+
+
+def test_training_that_only_does_harm_leaves_the_head_alone(cli, colours):
+    head = cli(*TUNE, folder="head")
+    full = cli(*TUNE, "finetune.mode=full", "finetune.epochs=1", "finetune.learning_rate=0.3")
+    assert "No epoch beat" in full.out
+    assert (full.folder / "victim.safetensors").read_bytes() == (head.folder / "victim.safetensors").read_bytes()
 
 
 def test_a_class_that_only_the_test_part_has_is_refused(cli, colours, tmp_path):

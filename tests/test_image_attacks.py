@@ -135,12 +135,16 @@ def test_stems_that_repeat_are_paired_by_folder_and_wrong_partners_show(cli, tmp
     outcome = cli("attack=folder", "attack.root=attacked", "data.test_root=clean", "~attack.steps")
     assert pd.read_parquet(outcome.folder / "records.parquet").image.tolist() == ["dog/1.jpg"]
     assert "Over a quarter of the pixels of dog/1.png" in outcome.out
+    write_photo(tmp_path / "clean/cat/2.jpg", 8, (48, 48))
+    write_photo(tmp_path / "attacked/dog/2.png", 9, (48, 48))
+    outcome = cli("attack=folder", "attack.root=attacked", "data.test_root=clean", "~attack.steps")
+    assert outcome.code == 2 and "of the attacked dog/2.png" in outcome.err
 
 
 @pytest.mark.parametrize(
     ("file", "size", "words"),
     [
-        ("attacked/9.png", (48, 48), "file stem of the attacked 9.png"),
+        ("attacked/9.png", (48, 48), "of the attacked 9.png"),
         ("attacked/3.png", (64, 48), "3.png (48 × 64)"),
         ("attacked/more/1.png", (48, 48), "both attacks on 1.bmp"),
         ("clean/1.png", (48, 48), "could belong to"),

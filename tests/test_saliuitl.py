@@ -17,6 +17,16 @@ from tests.conftest import QUICK_DETECTOR, write_photo
 from tests.test_tracking import read_run
 
 
+class OwnModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2))
+        self.head = nn.Linear(8 * 24 * 24, 3)
+
+    def forward(self, images):
+        return self.head(self.stem(images).view(images.size(0), -1))
+
+
 def with_noise(images):
     patched = images.clone()
     patched[..., 10:22, 20:32] = torch.rand(3, 12, 12, generator=torch.Generator().manual_seed(0)).round()
@@ -71,6 +81,9 @@ def test_the_detector_is_the_same_whatever_is_tested_and_has_seen_no_test_image(
     splits = job().splits
     assert set(read_about(saved_defense)["trained_on"]) == {e.short_digest for e in splits.train + splits.validation}
     assert "task=train_detector" in cli("task=report", "report.runs=out", folder="report").err
+    assert "holds the results of task=train_detector" in cli().err
+    [stored] = saved_defense.parent.glob("store/detectors/*/detector.safetensors")
+    assert "store's own copy" in cli("defense=saliuitl", f"defense.path={stored}", folder="other").err
 
 
 def test_training_stops_early_and_keeps_its_best_epoch(job):
@@ -142,8 +155,7 @@ def test_ablations_run_on_a_non_square_victim_and_a_harmless_attack_leaves_gaps(
 
 def test_an_own_model_is_wrapped_unchanged_and_its_defense_saved(tiny_files, photos, tmp_path):
     torch.manual_seed(0)
-    stem = [nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)]
-    model = nn.Sequential(*stem, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+    model = OwnModel()
     quick = {"steps": 1, "attacks": 2, "samples": 50, "epochs": 2}
     inputs = {"input_size": 48, "mean": (0.5,) * 3, "std": (0.5,) * 3, "store": tmp_path / "store"}
     with pytest.warns(UserWarning, match="The detector"):
@@ -186,6 +198,18 @@ def test_a_scan_gives_every_file_a_row_and_keeps_names_as_text(cli, saved_defens
     predicted = pd.read_csv(plain.folder / "scan.csv")
     assert predicted.prediction.equals(table.prediction) and not list(plain.folder.glob("masks/*"))
     assert predicted[["score", "flagged", "recovered"]].isna().all(axis=None)
+
+
+def test_a_scan_and_a_sweep_see_an_image_alike_and_their_report_is_legible(cli, saved_defense, tmp_path):
+    write_photo(tmp_path / "both/sized.png", 100, (48, 48))
+    write_photo(tmp_path / "both/larger.png", 101, (70, 60))
+    common = ["data.test_root=both", "defense=saliuitl", f"defense.path={saved_defense}"]
+    scanned = pd.read_csv(cli("task=scan", *common, folder="scan").folder / "scan.csv").set_index("file").score
+    tested = pd.read_parquet(cli(*common, "attack=per_image").folder / "records.parquet")
+    assert tested.clean_score.tolist() == pytest.approx(scanned[tested.image].tolist())
+    cli("data.test_root=both", "attack=per_image", folder="plain")
+    assert "saliuitl " in (joined := cli("task=report", "report.runs=[out,plain]", folder="joined").out)
+    assert "defense.path" not in joined
 
 
 def test_a_scan_fits_on_the_users_clean_images_and_refuses_to_screen_those(cli, tiny_files, photos):

@@ -54,6 +54,8 @@ def test_receptive_fields_are_those_of_the_gradient():
 
 def test_a_victim_with_no_max_pool_is_told_a_layer_that_works():
     victim = victim_of(timm.create_model("test_vit", img_size=64), (64, 64))
-    with pytest.raises(InputError, match=r"no max-pool.*patch_embed\.proj"):
+    with pytest.raises(InputError, match=r"no max-pool.*patch_embed\.proj\.$"):
         Tap(victim, None)
+    with pytest.raises(InputError, match="cannot locate"):
+        Tap(victim, "blocks.0.attn.q_norm")
     assert Tap(victim, "patch_embed.proj").seen_by(torch.eye(4, dtype=torch.bool)).sum() == 4 * 16 * 16

@@ -100,8 +100,7 @@ class AttackedImages(ABC):
 class ImageAttack(Schema):
     """The `attack` group's untargeted attacks, each of which is fixed to its test image."""
 
-    # Whether an image that already has the victim's size is used as it is.
-    keeps_sized_images: ClassVar[bool] = False
+    ignored_settings: ClassVar[tuple[str, ...]] = ("transform", "location")
 
     name: str
 

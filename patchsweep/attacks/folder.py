@@ -19,16 +19,19 @@ DIFFERS = 16 / 255
 
 
 class FolderAttack(ImageAttack):
-    keeps_sized_images = True
+    ignored_settings = (*ImageAttack.ignored_settings, "scenario")
 
     root: UserPath
 
     def select(self, bench: Workbench, examples: Sequence[Example]) -> list[Example]:
-        pairs, alone = pair_by_stem(self._attacked(bench), examples)
+        # A namesake among the fitting images may be the true original, so it takes part in the pairing.
+        pairs, alone = pair_by_stem(self._attacked(bench), [*examples, *bench.examples, *bench.validation])
+        tested = set(examples)
+        alone += [attacked.name for clean, attacked in pairs.items() if clean not in tested]
         if alone:
             raise InputError(
-                f"No test image has the file stem of the attacked {some_of(alone, 3)}. Give the clean originals as "
-                "data.test_root, where copies of one picture count once and data.max_images caps their number."
+                f"No test image has the file stem and subfolder of the attacked {some_of(alone, 3)}. Give the clean "
+                "originals as data.test_root, where copies count once and data.max_images caps their number."
             )
         return [example for example in examples if example in pairs]
 
@@ -52,7 +55,7 @@ class FolderAttack(ImageAttack):
 def pair_by_stem(attacked: Sequence[Example], clean: Sequence[Example]) -> tuple[dict[Example, Example], list[str]]:
     """Clean to attacked, and the attacked ones with no partner.
 
-    Where stems repeat, as between class folders, the folders must agree too.
+    Stems repeat between class folders, so where both images lie in a subfolder, those must agree too.
     """
     by_stem = defaultdict(list)
     for example in clean:
@@ -60,8 +63,9 @@ def pair_by_stem(attacked: Sequence[Example], clean: Sequence[Example]) -> tuple
     pairs: dict[Example, Example] = {}
     alone = []
     for example in attacked:
-        partners = by_stem[_stem(example).name]
-        partners = [partner for partner in partners if _stem(partner) == _stem(example)] or partners
+        namesakes = by_stem[_stem(example).name]
+        partners = [other for other in namesakes if _stem(other) == _stem(example)]
+        partners = partners or [other for other in namesakes if "/" not in other.source or "/" not in example.source]
         if len(partners) > 1:
             raise InputError(
                 f"The attacked image {example.name} could belong to {some_of((p.name for p in partners), 3)}. "
@@ -100,5 +104,5 @@ class _Pairs(AttackedImages):
             return []
         return [
             f"Over a quarter of the pixels of {some_of(self.unlike, 3)} differ from the clean original's. If that is "
-            "not the patch, they were cropped otherwise: set victim.crop_pct, or give originals of the victim's size."
+            "not the patch, the partner is wrong or was cropped otherwise: check the names and victim.crop_pct."
         ]

@@ -1,9 +1,11 @@
 """Checking every job of a sweep before the first one starts."""
 
+import json
 import logging
 import sys
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -59,6 +61,7 @@ class Planner(Callback):
             folder = Path(config.hydra[mode].dir).absolute()
             jobs, swept = _expand([*preset, *config.hydra.overrides.task], config.hydra.job.config_name)
             _check_inputs_are_safe(jobs, folder)
+            _check_folder_is_free(jobs[0]["settings"]["task"], folder, f"hydra.{mode}.dir")
             _check(jobs)
             make_folder(folder, f"hydra.{mode}.dir")
             if jobs[0]["settings"]["task"] != "report":
@@ -121,6 +124,15 @@ def _check_inputs_are_safe(jobs: list[dict[str, Any]], folder: Path) -> None:
                 raise InputError(f"The run would write among the images of {group}.{key}. Set hydra.run.dir elsewhere.")
 
 
+def _check_folder_is_free(task: str, folder: Path, key: str) -> None:
+    """A run replaces one of its own kind. Over another task's, it would delete some files and leave others stale."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        earlier = json.loads((folder / layout.PLAN).read_bytes())["jobs"][0]["settings"]["task"]
+        if earlier == ("evaluate" if task == "report" else task):
+            return
+        refuse(InputError(f"{folder} holds the results of task={earlier}. Set {key} to another folder."))
+
+
 def _typed(override: Override) -> str:
     value = override.value()
     return value if isinstance(value, str) else override.get_value_element_as_str()
@@ -141,10 +153,9 @@ def _check(jobs: list[dict[str, Any]]) -> None:
         return
     # Imported here so that --help and a misspelt key do not wait for PyTorch.
     from patchsweep.cli.quiet import quieten_libraries
-    from patchsweep.tasks.settings import Settings
+    from patchsweep.tasks.settings import Settings, check_jobs_differ
 
     quieten_libraries()
-    for job in jobs:
-        Settings.parse(job["settings"])
+    check_jobs_differ([Settings.parse(job["settings"]) for job in jobs])
     for job in jobs:
         checked_job(job["settings"])

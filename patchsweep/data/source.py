@@ -1,7 +1,7 @@
 """What every data set offers: train, validation and test images that do not overlap."""
 
 from abc import abstractmethod
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Self
@@ -40,6 +40,12 @@ class Splits:
         parts = (self.train, self.validation, self.test)
         train, validation, test = ([example.kept_if_sized(size) for example in part] for part in parts)
         return Splits(train, validation, test, self.notes)
+
+
+def overlap_warnings(tested: Sequence[Example], known: Mapping[str, Set[str]]) -> list[str]:
+    """A data.test_root is used whole, so it can hold the training images of a given patch, defense or victim."""
+    seen = {what: sum(example.short_digest in digests for example in tested) for what, digests in known.items()}
+    return [f"The {what} was trained on {n} of these test images, which flatters it." for what, n in seen.items() if n]
 
 
 class DataSource(Schema):
@@ -90,7 +96,7 @@ class DataSource(Schema):
         return replace(splits, test=splits.test[:test_images])
 
     def clean_images(self, seed: int, size: tuple[int, int]) -> Splits:
-        """The same split without labels, to fit a defense that will screen files."""
+        """The same split without labels, for a job that only fits a defense."""
         return self.model_copy(update={"labels": False}).read(seed, int).kept_if_sized(size)
 
     def required_root(self) -> Path:

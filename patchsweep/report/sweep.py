@@ -82,6 +82,10 @@ class Job:
         """The mean over the job's patches, or NaN where it is not recorded."""
         return self.summary.query("metric == 'obtrusiveness' and patch == 'trained'").value.mean()
 
+    def has(self, key: str) -> bool:
+        group, *inner = key.split(".")
+        return not inner or group not in self.settings or inner[0] in self.settings[group]
+
     def value(self, key: str) -> str:
         """The key's value as it was typed, or else as it was composed."""
         if (typed := (self.planned["choices"] | self.planned["overrides"]).get(key)) is not None:
@@ -129,14 +133,26 @@ class Sweep:
         """The name of the cell that fixes no axis. A given patch may have been trained for other ranges."""
         return "as trained" if all(job.description["placed_as_trained"] for job in self.finished) else "as configured"
 
+    @cached_property
+    def _telling_keys(self) -> list[str]:
+        """Without the keys that differ only because some jobs' attack or defense has no such setting."""
+
+        def is_telling(key: str) -> bool:
+            values = [job.value(key) for job in self.jobs if job.has(key)]
+            return len(values) == len(self.jobs) or len(set(values)) > 1
+
+        return list(filter(is_telling, self.keys))
+
     @property
     def heading(self) -> str:
         """What `labels` are the values of."""
-        return ", ".join(self.keys) or "job"
+        return ", ".join(self._telling_keys) or "job"
 
     @cached_property
     def labels(self) -> dict[Job, str]:
-        labels = {job: ", ".join(shortened(job.value(key)) for key in self.keys) or job.name for job in self.jobs}
+        labels = {
+            job: ", ".join(shortened(job.value(key)) for key in self._telling_keys) or job.name for job in self.jobs
+        }
         if len(set(labels.values())) < len(labels):
             return {job: f"{label} (job {job.name})" for job, label in labels.items()}
         return labels

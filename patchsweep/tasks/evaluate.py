@@ -11,7 +11,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from patchsweep import layout
 from patchsweep.attacks.base import Attack, Candidate, ImageAttack, Workbench
-from patchsweep.data.source import Splits
+from patchsweep.data.source import Splits, overlap_warnings
 from patchsweep.defenses.base import Guard
 from patchsweep.defenses.none import NoDefense
 from patchsweep.errors import InputError
@@ -98,14 +98,10 @@ class Evaluation:
         return not isinstance(self.settings.defense, NoDefense)
 
     def _overlap(self) -> list[str]:
-        """Only a folder that the user named as data.test_root can hold a given thing's training images."""
         known = {"defense": self.settings.defense.known_images(), "victim": self.bench.victim.known_images}
         if isinstance(self.settings.attack, Attack):
             known["patch"] = self.settings.attack.known_images()
-        seen = {what: sum(e.short_digest in digests for e in self.splits.test) for what, digests in known.items()}
-        return [
-            f"The {what} was trained on {n} of these test images, which flatters it." for what, n in seen.items() if n
-        ]
+        return overlap_warnings(self.splits.test, known)
 
     def _description(self, guard: Guard) -> dict[str, Any]:
         victim, test = self.bench.victim, self.splits.test
@@ -130,13 +126,7 @@ def _checked_universal(settings: Settings, attack: Attack) -> Evaluation:
     settings.test.check_fit(settings.support, attack.patch_shape())
     victim = settings.victim.load()
     targets = settings.target.resolve(victim.classes, attack.default_targets)
-    splits = settings.data.splits(
-        settings.seed,
-        victim.classes.index,
-        test_images=settings.test.images,
-        fitting=attack.is_fitted or settings.defense.is_fitted,
-        known=attack.known_images() | settings.defense.known_images() | victim.known_images,
-    )
+    splits = settings.splits(victim, victim.classes.index, fitting=attack.is_fitted, known=attack.known_images())
     return Evaluation(settings, settings.checked_bench(victim, splits), splits, targets)
 
 
@@ -144,15 +134,7 @@ def _checked_fixed(settings: Settings, attack: ImageAttack) -> Evaluation:
     if settings.target.classes is not None or settings.target.sample:
         raise InputError(f"attack={attack.name} is untargeted. Leave target out, or choose attack=eot.")
     victim = settings.victim.load()
-    splits = settings.data.splits(
-        settings.seed,
-        victim.classes.index,
-        test_images=None,
-        fitting=settings.defense.is_fitted,
-        known=settings.defense.known_images() | victim.known_images,
-    )
-    if attack.keeps_sized_images:
-        splits = splits.kept_if_sized(victim.image_size)
+    splits = settings.splits(victim, victim.classes.index, fitting=False, capped=False)
     bench = settings.checked_bench(victim, splits)
     attack.check(bench)
     usable = attack.select(bench, splits.test)

@@ -9,11 +9,11 @@ import pandas as pd
 
 from patchsweep import layout
 from patchsweep.data.example import batches
-from patchsweep.data.source import Splits
+from patchsweep.data.source import Splits, overlap_warnings
 from patchsweep.errors import InputError, some_of
 from patchsweep.evaluation.intervals import rates
 from patchsweep.files import make_folder, write_tensors
-from patchsweep.report.text import with_interval
+from patchsweep.report.text import with_interval, write_csv
 from patchsweep.tasks.settings import Settings
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
@@ -31,16 +31,11 @@ class Finetune:
     def checked(config: dict[str, Any]) -> "Finetune":
         settings = Settings.parse(config)
         settings.logger.check()
+        victim = settings.victim.load()
         # The classes are the folders' names, in the sorted order in which the training part meets them.
         indices: dict[str, int] = {}
-        splits = settings.data.splits(
-            settings.seed,
-            lambda folder: indices.setdefault(folder, len(indices)),
-            test_images=settings.test.images,
-            fitting=True,
-        )
+        splits = settings.splits(victim, lambda folder: indices.setdefault(folder, len(indices)), fitting=True)
         _check_classes(list(indices), splits)
-        victim = settings.victim.load()
         with_head(victim, len(indices))
         make_folder(settings.store, "store")
         return Finetune(settings, victim, splits, list(indices))
@@ -62,7 +57,11 @@ class Finetune:
 
         accuracy = self._test_accuracy(folder / layout.VICTIM)
         usage = shlex.join([f"victim.name={victim.source['name']}", f"victim.checkpoint={folder / layout.VICTIM}"])
-        print(*self.splits.notes, sep="\n")
+        write_csv(accuracy, folder / "accuracy.csv")
+        warnings = overlap_warnings(self.splits.test, {"victim": victim.known_images})
+        if epochs.stage[epochs.validation_loss.idxmin()] != settings.finetune.mode:
+            warnings.append("No epoch beat the new head alone, which was kept. Lower finetune.learning_rate.")
+        print(*self.splits.notes, *(f"Warning. {warning}" for warning in warnings), sep="\n")
         print(f"Accuracy on {len(self.splits.test)} test images, with 95% interval: {with_interval(accuracy)}")
         print(f"Attack this victim with: {usage}")
 

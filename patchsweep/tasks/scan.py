@@ -11,7 +11,7 @@ from patchsweep.attacks.base import Workbench
 from patchsweep.data.example import Example, batches
 from patchsweep.data.listing import every_image
 from patchsweep.data.sample import SampleData
-from patchsweep.data.source import Splits
+from patchsweep.data.source import Splits, overlap_warnings
 from patchsweep.defenses.base import Guard
 from patchsweep.defenses.none import NoDefense
 from patchsweep.errors import InputError
@@ -49,11 +49,7 @@ class Scan:
         guard = self.settings.defense.guard(self.bench)
         guard.export(folder)
         table = pd.DataFrame(self._rows(guard, folder), columns=list(SCAN_COLUMNS)).astype(SCAN_COLUMNS)
-        known = self.settings.defense.known_images()
-        seen = sum(example.short_digest in known for example in self.examples)
-        warnings = guard.review() + (
-            [f"The defense was fitted on {seen} of these images, as clean ones."] if seen else []
-        )
+        warnings = guard.review() + overlap_warnings(self.examples, {"defense": self.settings.defense.known_images()})
         notes = self.notes + ([summary] if (summary := guard.describe().get("summary")) else [])
         print(write_scan(table, folder, self.bench.victim.name, notes, warnings))
 

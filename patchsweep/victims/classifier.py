@@ -88,6 +88,7 @@ class Classifier(nn.Module):
         self.weights_digest = weights_digest(model)
         self.fingerprint = digest(repr(model), self.weights_digest, asdict(preprocessing))
         self.model = prepare(model, preprocessing.input_size)
+        self.memory_format = torch.contiguous_format if self.model is model else torch.channels_last
         self._original = [model]  # In a list, so that it is no submodule and stays out of moves and checkpoints.
         self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1))
@@ -106,16 +107,16 @@ class Classifier(nn.Module):
         return self.mean.device
 
     def normalised(self, images: Tensor) -> Tensor:
-        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return ((images - self.mean) / self.std).contiguous(memory_format=self.memory_format)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(self.normalised(images))
 
-    def logits(self, images: Tensor, model: nn.Module | None = None) -> Tensor:
-        """The forward pass that results are judged by: float32, with no gradient. `model` may be `original`."""
+    def logits(self, images: Tensor, *, unprepared: bool = False) -> Tensor:
+        """The forward pass that results are judged by: float32, with no gradient."""
         # cuDNN would otherwise round convolutions to TF32.
         with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            logits = self(images) if model is None else model(self.normalised(images))
+            logits = self.original.to(self.device)(self.normalised(images)) if unprepared else self(images)
         # argmax would turn NaN into a class.
         if not logits.isfinite().all():
             raise FloatingPointError("The victim's outputs on an image are not finite.")

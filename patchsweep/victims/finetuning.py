@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -71,34 +72,29 @@ class Finetuning(Schema):
                 model = with_head(victim, classes).to(device)
                 epochs = _fit_head(model, victim, splits, seed, show).assign(stage="head")
                 if self.mode == "full":
-                    epochs = pd.concat([epochs, self._fit_all(model, victim, splits, seed, device, precision, show)])
+                    # In eval mode: the head was fitted to the features that BatchNorm's stored statistics give.
+                    network = nn.Sequential(
+                        Normalize(victim.preprocessing.mean, victim.preprocessing.std), model
+                    ).eval()
+                    training = _Classification(
+                        network.requires_grad_(), self.learning_rate, epochs.validation_loss.min()
+                    )
+                    later = training.learn(
+                        *(splits.train, splits.validation),
+                        batch_size=self.batch_size,
+                        max_epochs=self.epochs,
+                        patience=self.patience,
+                        seed=seed,
+                        device=device,
+                        precision=precision,
+                        collate=partial(_collated, victim),
+                        label="Fine-tuning" if show else None,
+                    )
+                    epochs = pd.concat([epochs, later.assign(stage="full")])
                 with entry.writing() as folder:
                     write_tensors(folder / layout.VICTIM, model.state_dict(), {})
                     epochs.to_parquet(folder / layout.EPOCHS, index=False)
         return load_file(entry.folder / layout.VICTIM), pd.read_parquet(entry.folder / layout.EPOCHS)
-
-    def _fit_all(
-        self, model: nn.Module, victim: Classifier, splits: Splits, seed: int, device: str, precision: str, show: bool
-    ) -> pd.DataFrame:
-        def collate(examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-            images = load_batch(examples, victim.preprocessing)
-            return images.contiguous(memory_format=torch.channels_last), _labels(examples)
-
-        # In eval mode: the head was fitted to the features that BatchNorm's stored statistics give.
-        network = nn.Sequential(Normalize(victim.preprocessing.mean, victim.preprocessing.std), model).eval()
-        training = _Classification(network.requires_grad_(), self.learning_rate)
-        epochs = training.learn(
-            *(splits.train, splits.validation),
-            batch_size=self.batch_size,
-            max_epochs=self.epochs,
-            patience=self.patience,
-            seed=seed,
-            device=device,
-            precision=precision,
-            collate=collate,
-            label="Fine-tuning" if show else None,
-        )
-        return epochs.assign(stage="full")
 
 
 def with_head(victim: Classifier, classes: int) -> Any:
@@ -117,6 +113,10 @@ class _Classification(Supervised):
 
 def _labels(examples: Sequence[Example]) -> Tensor:
     return torch.tensor([example.label for example in examples])
+
+
+def _collated(victim: Classifier, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+    return load_batch(examples, victim.preprocessing).contiguous(memory_format=victim.memory_format), _labels(examples)
 
 
 def _fit_head(model: Any, victim: Classifier, splits: Splits, seed: int, show: bool) -> pd.DataFrame:
@@ -148,8 +148,8 @@ def _head_inputs(model: Any, victim: Classifier, examples: Sequence[Example], sh
     head, features = model.get_classifier(), []
     victim.to(head.weight.device)
     keep = head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1).cpu()))
-    with keep, progress_bar("Computing features", len(examples), "image", show=show) as bar:
+    with keep, torch.no_grad(), progress_bar("Computing features", len(examples), "image", show=show) as bar:
         for batch, images in batches(examples, victim.preprocessing):
-            victim.logits(images.to(victim.device), model)
+            model(victim.normalised(images.to(victim.device)))
             bar.update(len(batch))
     return torch.cat(features)

@@ -2,10 +2,11 @@
 
 import copy
 import logging
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 
 from patchsweep.errors import InputError, first_line
@@ -25,15 +26,18 @@ def prepare(model: nn.Module, input_size: tuple[int, int, int]) -> nn.Module:
             f"The victim cannot take images of {input_size[1]} × {input_size[2]} px ({first_line(error)}). "
             "Check victim.input_size."
         ) from error
+    if not (isinstance(expected, Tensor) and expected.ndim == 2):
+        raise InputError("The victim must return an (N, classes) tensor of logits. Wrap it in a module that does.")
     if not expected.isfinite().all():
         raise InputError("The victim's outputs are not finite, so its weights are damaged. Check victim.checkpoint.")
 
     prepared = freeze_convolutions(_fold_batch_norm(copy.deepcopy(plain))).requires_grad_(False)
     prepared.to(memory_format=torch.channels_last)
-    actual = prepared(probe.contiguous(memory_format=torch.channels_last))
-    if (actual - expected).abs().max() <= 1e-4 * expected.abs().max():
-        return prepared
-    log.info("The victim runs unprepared, because preparing it changed its logits")
+    with suppress(RuntimeError):  # A model that flattens with view() cannot take channels-last tensors.
+        actual = prepared(probe.contiguous(memory_format=torch.channels_last))
+        if (actual - expected).abs().max() <= 1e-4 * expected.abs().max():
+            return prepared
+    log.info("The victim runs unprepared, because the prepared one does not give its logits")
     return plain
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +23,9 @@ class Tap:
 
     def __init__(self, victim: Classifier, layer: str | None) -> None:
         self.victim, self.layer = victim, layer or _first_max_pool(victim)
-        self._model, self._module = self._locate()
+        self._module, self._unprepared = self._locate()
         self._rows, self._columns = self._lines_seen(2), self._lines_seen(3)
-        if self._rows.float().mean() * self._columns.float().mean() >= 1 / 4:
+        if max(self._rows.float().mean(), self._columns.float().mean()) >= 1 / 2:
             raise InputError(
                 f"Each cell of the layer {self.layer} sees much of the image, so it cannot locate a patch. "
                 f"Set defense.layer to an earlier one, such as {_early_layers(victim)}."
@@ -37,50 +38,50 @@ class Tap:
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The (N,) predictions and the (N, h, w) maps."""
         with _listening([self._module]) as heard:
-            logits = self.victim.logits(images, self._model.to(images.device) if self._is_spare else None)
+            logits = self.victim.logits(images, unprepared=self._unprepared)
         return logits.argmax(dim=1), heard[self._module]
 
     def maps(self, images: Tensor) -> Tensor:
         """The maps alone, for the price of the layers up to this one."""
         with _listening([self._module], stop=True) as heard:
-            self.victim.logits(images, self._model.to(images.device) if self._is_spare else None)
+            self.victim.logits(images, unprepared=self._unprepared)
         return heard[self._module]
 
     def seen_by(self, cells: Tensor) -> Tensor:
         """The (H, W) pixels in the receptive fields of the chosen (h, w) cells."""
         return self._rows.T.float() @ cells.float() @ self._columns.float() > 0
 
-    @property
-    def _is_spare(self) -> bool:
-        return self._model is not self.victim.model
+    def _locate(self) -> tuple[nn.Module, bool]:
+        """Preparing a victim merges and reorders layers, so find the one whose output equals the named one's.
 
-    def _locate(self) -> tuple[nn.Module, nn.Module]:
-        """Preparing a victim merges and reorders layers, so find the one whose output equals the named one's."""
+        If none does, the unprepared model has to run.
+        """
         victim = self.victim
         named = dict(victim.original.named_modules())
         if self.layer not in named:
             hint = suggestion(self.layer, named) or f" Its first layers are {_early_layers(victim)}."
             raise InputError(f"defense.layer={self.layer} is not a layer of {victim.name}.{hint}")
         probe = torch.rand(1, 3, *victim.image_size, generator=torch.Generator().manual_seed(0)).to(victim.device)
-        wanted = _outputs(victim, victim.original.to(victim.device), probe).get(named[self.layer])
+        wanted = _outputs(victim, probe, unprepared=True).get(named[self.layer])
         if wanted is None:
             raise InputError(
                 f"defense.layer={self.layer} gives no (N, C, H, W) feature map. Try {_early_layers(victim)}."
             )
-        for module, output in _outputs(victim, victim.model, probe).items():
+        for module, output in _outputs(victim, probe, unprepared=False).items():
             if output.shape == wanted.shape and (output - wanted).abs().max() <= 1e-4 * wanted.abs().max():
-                return victim.model, module
-        return victim.original, named[self.layer]
+                return module, False
+        return named[self.layer], True
 
     def _lines_seen(self, dimension: int) -> Tensor:
         """(cells, pixels) along one axis. A line of NaN shows in exactly the cells that depend on it."""
         length, seen = self.victim.image_size[dimension - 2], []
+        model = self.victim.original if self._unprepared else self.victim.model
         for lines in torch.eye(length, dtype=torch.bool).split(PROBES_TOGETHER):
             lines = lines[:, None, :, None] if dimension == 2 else lines[:, None, None, :]
             probes = torch.where(lines, torch.nan, 0.5).expand(-1, 3, *self.victim.image_size)
             # cuDNN may convolve through a transform, which would spread NaN further.
             with _listening([self._module], stop=True) as heard, torch.no_grad(), torch.backends.cudnn.flags(False):
-                self._model(self.victim.normalised(probes.to(self.victim.device)))
+                model(self.victim.normalised(probes.to(self.victim.device)))
             seen.append(heard[self._module].isnan().any(dim=2 if dimension == 2 else 1).cpu())
         return torch.cat(seen).T
 
@@ -106,9 +107,9 @@ def _listening(modules: list[nn.Module], *, stop: bool = False) -> Iterator[dict
         yield heard
 
 
-def _outputs(victim: Classifier, model: nn.Module, probe: Tensor) -> dict[nn.Module, Tensor]:
-    with _listening(list(model.modules())) as heard:
-        victim.logits(probe, model)
+def _outputs(victim: Classifier, probe: Tensor, *, unprepared: bool) -> dict[nn.Module, Tensor]:
+    with _listening(list((victim.original if unprepared else victim.model).modules())) as heard:
+        victim.logits(probe, unprepared=unprepared)
     return heard
 
 
@@ -123,7 +124,5 @@ def _first_max_pool(victim: Classifier) -> str:
 
 
 def _early_layers(victim: Classifier) -> str:
-    probe = torch.zeros(1, 3, *victim.image_size, device=victim.device)
-    names = {module: name for name, module in victim.original.named_modules()}
-    spatial = [names[module] for module in _outputs(victim, victim.original.to(victim.device), probe)]
-    return some_of(spatial[:4]) or "none"
+    spatial = (name for name, module in victim.original.named_modules() if isinstance(module, nn.Conv2d | nn.MaxPool2d))
+    return some_of(islice(spatial, 3)) or "one with an (N, C, H, W) output"

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from patchsweep.attacks.base import Workbench
 from patchsweep.defenses.base import Defense
-from patchsweep.defenses.saliuitl.detector import Detector
+from patchsweep.defenses.saliuitl.detector import load_saved
 from patchsweep.defenses.saliuitl.ensemble import MOST_CELLS, Ensemble
 from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
 from patchsweep.defenses.saliuitl.recovery import Recovery
@@ -36,11 +36,11 @@ class Saliuitl(Defense, Ensemble):
         return Ensemble(**self.model_dump(include=set(Ensemble.model_fields)))
 
     def known_images(self) -> set[str]:
-        return set(Detector.load(self.path).about["trained_on"]) if self.path else set()
+        return set(load_saved(self.path).about["trained_on"]) if self.path else set()
 
     def check(self, bench: Workbench) -> None:
         if self.path:
-            Detector.load(self.path).tap_for(bench.victim, self.layer, self.ensemble)
+            load_saved(self.path).tap_for(bench.victim, self.layer, self.ensemble)
             return
         self.training.check(bench)
         height, width = tap_of(bench.victim, self.layer).size
@@ -55,7 +55,7 @@ class Saliuitl(Defense, Ensemble):
             tap = tap_of(bench.victim, self.layer)
             detector, epochs = self.training.fit(bench, tap, self.ensemble)
             return SaliuitlGuard(tap, detector, self.false_alarm_rate or FALSE_ALARM_RATE, self.recovery, epochs)
-        detector = Detector.load(self.path)
+        detector = load_saved(self.path)
         tap = detector.tap_for(bench.victim, self.layer, self.ensemble)
         if changed := [
             f"{key}={value}"

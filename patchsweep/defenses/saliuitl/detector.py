@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from patchsweep import layout
 from patchsweep.defenses.saliuitl.ensemble import Ensemble
 from patchsweep.defenses.saliuitl.network import detector_network, normalised
 from patchsweep.errors import InputError
@@ -82,6 +83,14 @@ class Detector:
                 f"{path} is not a saved defense. Give the detector.safetensors that task=train_detector writes."
             ) from error
         return Detector(network.double().eval(), validation, about)
+
+
+def load_saved(path: Path) -> Detector:
+    """A file that also says how the defense was operated, which the store's own copy does not."""
+    detector = Detector.load(path)
+    if "recovery" not in detector.about:
+        raise InputError(f"{path} is the store's own copy. Give the {layout.DETECTOR} in the folder of a run.")
+    return detector
 
 
 def made_for(tap: Tap, ensemble: Ensemble) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class SaliuitlGuard(Guard):
         """Image files as a batch, prepared just as task=scan prepares them."""
         victim = self.tap.victim
         examples = [Example(Path(file).expanduser(), "", "").kept_if_sized(victim.image_size) for file in files]
-        return load_batch(examples, victim.preprocessing)
+        return load_batch(examples, victim.preprocessing).contiguous()
 
     def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
         prediction, feature_maps = (values.cpu() for values in self.tap(images))

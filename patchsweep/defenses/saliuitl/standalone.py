@@ -15,7 +15,7 @@ from patchsweep.attacks.base import Workbench
 from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.data.folder import FolderData
 from patchsweep.defenses.saliuitl.defense import Saliuitl
-from patchsweep.defenses.saliuitl.detector import Detector
+from patchsweep.defenses.saliuitl.detector import load_saved
 from patchsweep.defenses.saliuitl.ensemble import Clustering, Thresholds, attribute_curves
 from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
 from patchsweep.defenses.saliuitl.recovery import Recovery
@@ -40,7 +40,7 @@ def raw_attributes(feature_maps: Tensor, **settings: float) -> Tensor:
 
 
 def load(path: Path, model: nn.Module | None) -> SaliuitlGuard:
-    detector = Detector.load(path)
+    detector = load_saved(path)
     about = detector.about
     if model is not None:
         victim = _wrapped(model, Preprocessing.of(about["preprocessing"]))
@@ -83,4 +83,6 @@ def _defaults(option: str, changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def _wrapped(model: nn.Module, preprocessing: Preprocessing) -> Classifier:
     """A copy, because a victim is frozen and the user's model must stay as it is."""
-    return Classifier(type(model).__name__, copy.deepcopy(model).cpu(), preprocessing, Classes([]))
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError("model must be a torch.nn.Module and not TorchScript, whose layers cannot be listened to.")
+    return Classifier(type(model).__name__, copy.deepcopy(model).cpu().float(), preprocessing, Classes([]))
