@@ -30,8 +30,10 @@ def paired_curves(
     bar: tqdm,
 ) -> np.ndarray:
     """(N, views, 2, attributes, T): each view clean and with one of the (4, H, W) patches. The first is uncropped."""
-    preprocess, curves = tap.victim.preprocessing, []
-    for example in examples:
+    preprocess = tap.victim.preprocessing
+    # Allocated once: small arrays kept between forward passes can pin gigabytes of freed heap.
+    curves = np.empty((len(examples), 2 * views, len(ensemble.attributes), ensemble.thresholds))
+    for example, rows in zip(examples, curves, strict=True):
         random, photo = random_stream(seed, "detector samples", example.identity), example.read()
         for start in range(0, views, PAIRS_TOGETHER):
             images = []
@@ -39,9 +41,10 @@ def paired_curves(
                 pixels = preprocess(_cropped(photo, random)) if view else example.pixels(preprocess)
                 clean = torch.from_numpy(pixels) / 255
                 images += [clean, _pasted(clean, patches[int(random.integers(len(patches)))], random)]
-            curves.append(ensemble.curves(tap.maps(torch.stack(images).to(tap.victim.device)).cpu().numpy()))
+            maps = tap.maps(torch.stack(images).to(tap.victim.device)).cpu().numpy()
+            rows[2 * start : 2 * start + len(images)] = ensemble.curves(maps)
             bar.update(len(images))
-    return np.concatenate(curves).reshape(len(examples), views, 2, *curves[0].shape[1:])
+    return curves.reshape(len(examples), views, 2, *curves.shape[2:])
 
 
 def _cropped(photo: Image.Image, random: np.random.Generator) -> Image.Image:
