@@ -90,7 +90,7 @@ def _defense_row(job: Job) -> dict[str, str]:
 
 
 def subject(sweep: Sweep) -> str:
-    """What was attacked, and with which targets."""
+    """What was attacked, and with which targets. A defense that every job shares is named, since no label shows it."""
     victims = dict.fromkeys(job.description["victim"] for job in sweep.finished)
     names = target_names(sweep)
     if not victims:
@@ -99,7 +99,11 @@ def subject(sweep: Sweep) -> str:
         [f"target {', '.join(names.values())}" if len(names) <= 3 else f"{len(names)} target classes"] if names else []
     )
     targets = " and ".join(aims + ["untargeted"] * any(not job.description["targets"] for job in sweep.finished))
-    return f"{', '.join(victims) if len(victims) <= 2 else f'{len(victims)} victims'}, {targets}"
+    attacked = ", ".join(victims) if len(victims) <= 2 else f"{len(victims)} victims"
+    defenses = {job.settings["defense"]["name"] for job in sweep.finished}
+    if sweep.defended and len(defenses) == 1:
+        attacked += f" behind {defenses.pop()}"
+    return f"{attacked}, {targets}"
 
 
 def terminal_text(sweep: Sweep) -> str:
