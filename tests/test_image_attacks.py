@@ -14,7 +14,7 @@ from patchsweep.attacks.ascent import Ascent, ascend
 from patchsweep.data.example import load_batch
 from patchsweep.errors import InputError
 from patchsweep.geometry.scenarios import check_fit, scenario_mask
-from tests.conftest import write_photo
+from tests.conftest import QUICK_DETECTOR, write_photo
 
 SCENARIOS = ["single", "double", "quadruple", "triangle"]
 PER_IMAGE = ["attack=per_image", "attack.steps=10", "attack.size=20"]
@@ -126,6 +126,18 @@ def test_a_folder_is_paired_by_stem_and_not_resampled(cli, job, paired, tmp_path
         assert victim.predict(batch).tolist() == [row.clean_prediction, row.prediction]
         assert np.array_equal(Image.open(outcome.folder / f"examples/{number}.png"), attacked)
     assert cli(*paired, "test.images=1").code == 0
+
+
+def test_fitting_images_compete_for_a_stem_only_where_one_folder_was_split(cli, paired, tmp_path):
+    outcome = cli(*QUICK_DETECTOR, *paired)  # The fitting images are numbered too.
+    assert sorted(pd.read_parquet(outcome.folder / "records.parquet").image) == ["0.bmp", "1.bmp", "2.bmp"]
+
+    for number in range(20):
+        write_photo(tmp_path / f"split/{number}/same.png", 200 + number, (48, 48))
+    write_photo(tmp_path / "one/same.png", 7, (48, 48))
+    split = ["data.root=split", "data.labels=false", "data.test_fraction=0.05", "~attack.steps"]
+    outcome = cli(*QUICK_DETECTOR, "attack=folder", "attack.root=one", *split)
+    assert outcome.code == 2 and "could belong to" in outcome.err
 
 
 def test_stems_that_repeat_are_paired_by_folder_and_wrong_partners_show(cli, tmp_path):

@@ -24,8 +24,10 @@ class FolderAttack(ImageAttack):
     root: UserPath
 
     def select(self, bench: Workbench, examples: Sequence[Example]) -> list[Example]:
-        # A namesake among the fitting images may be the true original, so it takes part in the pairing.
-        pairs, alone = pair_by_stem(self._attacked(bench), [*examples, *bench.examples, *bench.validation])
+        # Where one folder was split, a namesake among the fitting images may be the true original.
+        roots = {example.root for example in examples}
+        fitting = [example for example in (*bench.examples, *bench.validation) if example.root in roots]
+        pairs, alone = pair_by_stem(self._attacked(bench), [*examples, *fitting])
         tested = set(examples)
         alone += [attacked.name for clean, attacked in pairs.items() if clean not in tested]
         if alone:

@@ -32,6 +32,11 @@ class Example:
         return self.source + self._crop_suffix
 
     @property
+    def root(self) -> Path:
+        """The folder that it was listed from."""
+        return self.path.parents[self.source.count("/")]
+
+    @property
     def identity(self) -> str:
         """The same for the same picture, wherever its file lies."""
         return self.digest + self._crop_suffix + ("@sized" if self.is_sized else "")
