@@ -173,6 +173,23 @@ def test_an_own_model_is_wrapped_unchanged_and_its_defense_saved(tiny_files, pho
         patchsweep.fit_defense(model, tiny_files / "images", **inputs, treshold=3)
 
 
+@pytest.mark.filterwarnings("ignore:The detector")
+def test_a_model_whose_forward_changed_gets_a_detector_of_its_own(tiny_files, tmp_path):
+    torch.manual_seed(0)
+    model, quick = OwnModel(), {"steps": 1, "attacks": 2, "samples": 50, "epochs": 2}
+
+    def fit(store):
+        inputs = {"input_size": 48, "mean": (0,) * 3, "std": (1,) * 3, "training": quick}
+        return patchsweep.fit_defense(model, tiny_files / "images", **inputs, store=tmp_path / store)
+
+    fit("store").save(tmp_path / "before.safetensors")
+    model.register_forward_pre_hook(lambda _, inputs: 4 * inputs[0] - 2)
+    assert fit("store").threshold == fit("fresh").threshold == fit("store").threshold
+    assert len(list(tmp_path.glob("store/detectors/*/detector.safetensors"))) == 2
+    with pytest.raises(ValueError, match="gives other outputs"):
+        patchsweep.load_defense(tmp_path / "before.safetensors", model)
+
+
 def test_a_scan_gives_every_file_a_row_and_keeps_names_as_text(cli, saved_defense, photos, tmp_path):
     defense = patchsweep.load_defense(saved_defense)
     [patched] = with_noise(defense.read(photos[0]))
@@ -218,3 +235,8 @@ def test_a_scan_fits_on_the_users_clean_images_and_refuses_to_screen_those(cli, 
     assert outcome.code == 0 and pd.read_csv(outcome.folder / "scan.csv").score.between(0, 1).all()
     assert json.loads((outcome.folder / "status.json").read_text())["state"] == "finished"
     assert "also used for fitting" in cli("task=scan", f"data.test_root={tiny_files}/images", *QUICK_DETECTOR).err
+
+
+def test_a_detector_is_not_trained_on_the_test_folder(cli, tiny_files):
+    outcome = cli("task=train_detector", f"data.test_root={tiny_files}/images", *QUICK_DETECTOR)
+    assert outcome.code == 2 and "also used for fitting" in outcome.err

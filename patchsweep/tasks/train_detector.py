@@ -7,6 +7,7 @@ from typing import Any
 
 from patchsweep import layout
 from patchsweep.attacks.base import Workbench
+from patchsweep.data.listing import every_image
 from patchsweep.defenses.saliuitl.defense import Saliuitl
 from patchsweep.errors import InputError
 from patchsweep.tasks.settings import Settings
@@ -26,6 +27,8 @@ class TrainDetector:
         settings.logger.check()
         victim = settings.victim.load()
         splits = settings.data.clean_images(settings.seed, victim.image_size)
+        if settings.data.test_root:
+            splits.check_unseen(every_image(settings.data.test_root, victim.image_size))
         return TrainDetector(settings.defense, settings.checked_bench(victim, splits), splits.notes)
 
     def run(self, folder: Path) -> None:

@@ -125,6 +125,14 @@ class Classifier(nn.Module):
     def predict(self, images: Tensor) -> Tensor:
         return self.logits(images).argmax(dim=1)
 
+    def probe(self) -> Tensor:
+        """A fixed batch of one noise image."""
+        return torch.rand(1, 3, *self.image_size, generator=torch.Generator().manual_seed(0)).to(self.device)
+
+    def response(self) -> Tensor:
+        """Some logits of the probe. They tell apart models whose weights agree and whose `forward` does not."""
+        return self.logits(self.probe())[0, :32].cpu()
+
 
 class VictimSource(Schema):
     """The `victim` group."""

@@ -61,7 +61,7 @@ class Tap:
         if self.layer not in named:
             hint = suggestion(self.layer, named) or f" Its first layers are {_early_layers(victim)}."
             raise InputError(f"defense.layer={self.layer} is not a layer of {victim.name}.{hint}")
-        probe = torch.rand(1, 3, *victim.image_size, generator=torch.Generator().manual_seed(0)).to(victim.device)
+        probe = victim.probe()
         wanted = _outputs(victim, probe, unprepared=True).get(named[self.layer])
         if wanted is None:
             raise InputError(

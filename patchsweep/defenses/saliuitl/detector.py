@@ -63,6 +63,13 @@ class Detector:
                 raise InputError(
                     f"The detector was trained with {key}={trained}, not {wanted}. Set that, or train another."
                 )
+        response = torch.tensor(made["response"])
+        # The margin allows for another device's rounding.
+        if (victim.response() - response).abs().max() > 1e-3 * response.abs().max():
+            raise InputError(
+                f"{victim.name} has the weights that the detector was trained for, but gives other outputs, as after "
+                "a change to its forward or its activations. Use the model as it was, or train another detector."
+            )
         return tap_of(victim, made["layer"])
 
     def save(self, path: Path) -> None:

@@ -22,6 +22,7 @@ from patchsweep.defenses.saliuitl.recovery import Recovery
 from patchsweep.errors import InputError
 from patchsweep.files import make_folder
 from patchsweep.geometry.ranges import Support
+from patchsweep.hashing import digest
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier, Preprocessing
 from patchsweep.victims.timm_victim import TimmVictim
@@ -61,6 +62,8 @@ def fit(
         _defaults("data/folder", {"root": str(images), "test_fraction": 0, "validation_fraction": 0.3})
     )
     victim = _wrapped(model, preprocessing)
+    # An edit to the user's forward shows in neither the layers nor the weights. Other rounding at worst refits.
+    victim.fingerprint = digest(victim.fingerprint, victim.response().half().tolist())
     splits, trainer = (
         data.clean_images(seed, victim.image_size),
         TrainerSettings.parse(_defaults("trainer/default", {})),

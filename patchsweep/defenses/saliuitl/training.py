@@ -124,6 +124,7 @@ class Training(Schema):
             seed=seed,
         )
         about = made_for(tap, ensemble) | {
+            "response": bench.victim.response().tolist(),
             "validation_photographs": len({example.digest for example in bench.validation}),
             "trained_on": sorted({example.short_digest for part in parts for example in part}),
         }
