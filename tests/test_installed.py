@@ -18,7 +18,7 @@ def python(*arguments, cwd, **environment):
 
 def test_help_does_not_import_torch(tmp_path):
     result = python("-X", "importtime", "-m", "patchsweep", "--help", cwd=tmp_path)
-    assert result.returncode == 0 and "rotation_max" in result.stdout and "data: folder" in result.stdout
+    assert result.returncode == 0 and "rotation_max" in result.stdout and "data: cifar10" in result.stdout
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "hydra" in imported and not {"torch", "pandas", "wandb"} & imported
 
