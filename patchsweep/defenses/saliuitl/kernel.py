@@ -1,4 +1,8 @@
-"""DBSCAN on a grid, and its clusters' mean distances, exactly and without a distance matrix."""
+"""DBSCAN on a grid, and its clusters' mean distances, exactly and without a distance matrix.
+
+Grids are flattened inside an inactive frame, so that no run of cells crosses a row's end. Loops over cells count from
+zero over shifted views: Numba vectorises only where it can see that no index is negative.
+"""
 
 from functools import lru_cache
 
@@ -6,94 +10,157 @@ import numpy as np
 from numba import njit
 
 NOISE = -1
+compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def grid_clusters(active: np.ndarray) -> np.ndarray:
     """The labels that scikit-learn's DBSCAN(eps=1, min_samples=4) gives the active cells of an (H, W) grid.
 
-    A cell with three active neighbours is core. Clusters grow from core cells in row-major order, so a border cell
-    stays with the lowest-numbered cluster that it touches. Inactive cells are NOISE too.
+    A cell with three active neighbours is core. Clusters are numbered by their first core cell in row-major order, and
+    a border cell goes to the lowest-numbered cluster that it touches. Inactive cells are NOISE too.
     """
     height, width = active.shape
-    pitch = width + 2  # An inactive frame saves checking for the edge.
-    framed = np.zeros((height + 2, pitch), np.uint8)
-    framed[1:-1, 1:-1] = active
-    on = framed.ravel()
-    core = np.zeros(on.size, np.uint8)
-    for cell in range(pitch, on.size - pitch):
-        core[cell] = on[cell] & (on[cell - 1] + on[cell + 1] + on[cell - pitch] + on[cell + pitch] >= 3)
+    pitch = width + 1
+    on = _framed(active.view(np.uint8), 0)
+    core = np.zeros_like(on)
+    here, left, right, up, down = _with_neighbours(on, pitch)
+    inner = core[pitch:]
+    for cell in range(len(here)):
+        inner[cell] = here[cell] & (np.uint8(left[cell] + right[cell] + up[cell] + down[cell]) >= 3)
 
-    labels, stack, cluster = np.full(on.size, NOISE, np.int32), np.empty(on.size, np.int32), 0
-    for seed in range(on.size):
-        if core[seed] and labels[seed] == NOISE:
-            labels[seed], stack[0], waiting = cluster, seed, 1
-            while waiting:
-                waiting -= 1
-                cell = stack[waiting]
-                for neighbour in (cell - 1, cell + 1, cell - pitch, cell + pitch):
-                    if on[neighbour] and labels[neighbour] == NOISE:
-                        labels[neighbour], stack[waiting] = cluster, neighbour
-                        waiting += core[neighbour]
-            cluster += 1
-    return labels.reshape(framed.shape)[1:-1, 1:-1].copy()
+    # Unsigned, NOISE is above every cluster, so the least label around a cell is its own.
+    noise = np.uint32(NOISE)
+    core_labels = np.full(len(on), noise)
+    edges = _changes(core)
+    starts, stops = edges[::2], edges[1::2]
+    for run, cluster in enumerate(_connected(starts, stops, pitch)):
+        core_labels[starts[run] : stops[run]] = cluster
+    labels = np.empty((height, width), np.uint32)
+    for row in range(height):
+        own, left, right, up, down = _with_neighbours(core_labels[row * pitch : (row + 3) * pitch], pitch)
+        for cell in range(width):
+            least = min(own[cell], left[cell], right[cell], up[cell], down[cell])
+            labels[row, cell] = least if active[row, cell] else noise
+    return labels.view(np.int32)
 
 
 @lru_cache(maxsize=4)
 def distance_table(height: int, width: int) -> np.ndarray:
-    """F[dy, dx], whose second difference along dx is the distance √(dy² + dx²), with F even in dx."""
+    """F[dy, width + dx], whose second difference along dx is the distance √(dy² + dx²), with F even in dx."""
     distances = np.hypot(np.arange(height)[:, None], np.arange(width))
     distances[:, 0] /= 2
-    return np.pad(distances.cumsum(axis=1).cumsum(axis=1), ((0, 0), (1, 0)))
+    half = distances.cumsum(axis=1).cumsum(axis=1)
+    return np.hstack([half[:, ::-1], np.zeros((height, 1)), half])
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def cluster_attributes(labels: np.ndarray, table: np.ndarray) -> tuple[float, float, float]:
     """The number of clusters, and the mean and population deviation of their mean pairwise distances."""
-    runs = _runs_by_cluster(labels)
-    means, measured, first = np.empty(len(runs)), 0, 0
-    for last in range(len(runs)):
-        if last + 1 == len(runs) or runs[last + 1, 0] != runs[last, 0]:
-            cells, total = _sum_of_distances(runs[first : last + 1], table)
-            if cells > 1:
-                means[measured] = total / (cells * (cells - 1) / 2)
-                measured += 1
-            first = last + 1
-    clusters = runs[-1, 0] + 1.0 if len(runs) else 0.0
-    return (clusters, means[:measured].mean(), means[:measured].std()) if measured else (clusters, 0.0, 0.0)
+    starts, stops, bounds = _runs_by_cluster(labels, table.shape[1])
+    clusters, flat = len(bounds) - 1, table.ravel()
+    means, measured = np.empty(clusters), 0
+    for cluster in range(clusters):
+        first, last = bounds[cluster], bounds[cluster + 1]
+        cells, total = _sum_of_distances(starts[first:last], stops[first:last], flat, labels.shape[1])
+        if cells > 1:
+            means[measured] = total / (cells * (cells - 1) / 2)
+            measured += 1
+    return (float(clusters), means[:measured].mean(), means[:measured].std()) if measured else (clusters, 0.0, 0.0)
 
 
-@njit(cache=True, nogil=True)
-def _runs_by_cluster(labels: np.ndarray) -> np.ndarray:
-    """Each horizontal run of one cluster's cells as (cluster, row, start, stop), by cluster and then by row."""
-    height, width = labels.shape
-    runs, count = np.empty((labels.size, 4), np.int64), 0
+@compiled
+def _framed(grid: np.ndarray, outside: int) -> np.ndarray:
+    """Flat, with a row above and below, and a cell after each row."""
+    height, width = grid.shape
+    framed = np.full((height + 2, width + 1), outside, grid.dtype)
     for row in range(height):
-        start = 0
-        for stop in range(1, width + 1):
-            if stop == width or labels[row, stop] != labels[row, start]:
-                if labels[row, start] != NOISE:
-                    runs[count, 0], runs[count, 1], runs[count, 2], runs[count, 3] = (
-                        labels[row, start],
-                        row,
-                        start,
-                        stop,
-                    )
-                    count += 1
-                start = stop
-    return runs[np.argsort(runs[:count, 0], kind="mergesort")]
+        for cell in range(width):
+            framed[row + 1, cell] = grid[row, cell]
+    return framed.ravel()
 
 
-@njit(cache=True, nogil=True)
-def _sum_of_distances(runs: np.ndarray, table: np.ndarray) -> tuple[int, float]:
+@njit(inline="always")
+def _with_neighbours(flat: np.ndarray, pitch: int) -> tuple[np.ndarray, ...]:
+    """All but the first and last row, and the same shifted left, right, up and down."""
+    return flat[pitch:-pitch], flat[pitch - 1 :], flat[pitch + 1 :], flat, flat[2 * pitch :]
+
+
+@compiled
+def _changes(flat: np.ndarray) -> np.ndarray:
+    """The indices whose value differs from the one before. Most do not, so they are passed over eight at a time."""
+    differs, following = np.zeros(len(flat) // 8 * 8 + 8, np.uint8), flat[1:]
+    for cell in range(len(following)):
+        differs[cell] = following[cell] != flat[cell]
+    found, count = np.empty(len(differs), np.int32), 0
+    for word, eight in enumerate(differs.view(np.uint64)):
+        if eight:
+            for cell in range(8 * word, 8 * word + 8):
+                found[count] = cell + 1
+                count += differs[cell]
+    return found[:count]
+
+
+@compiled
+def _connected(starts: np.ndarray, stops: np.ndarray, pitch: int) -> np.ndarray:
+    """Each run's component, numbered by its first run: union-find over the runs that touch in adjacent rows."""
+    parent = np.arange(len(starts))
+    upper = lower = 0
+    while lower < len(starts):
+        if starts[upper] + pitch < stops[lower] and starts[lower] < stops[upper] + pitch:
+            one, other = _root(parent, upper), _root(parent, lower)
+            parent[max(one, other)] = min(one, other)
+        upper_ends_first = stops[upper] + pitch < stops[lower]
+        upper, lower = upper + upper_ends_first, lower + (not upper_ends_first)
+    component, count = np.empty_like(parent), 0
+    for run in range(len(parent)):
+        component[run] = count if parent[run] == run else component[parent[run]]
+        count += parent[run] == run
+    return component
+
+
+@njit(inline="always")
+def _root(parent: np.ndarray, run: int) -> int:
+    while parent[run] != run:
+        parent[run] = parent[parent[run]]
+        run = parent[run]
+    return run
+
+
+@compiled
+def _runs_by_cluster(labels: np.ndarray, table_pitch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Starts and stops of the horizontal runs, by cluster and then by row, and where each cluster's runs begin.
+
+    A position is row × table_pitch + column, so that the difference of two indexes the flat table.
+    """
+    flat, pitch = _framed(labels, NOISE), labels.shape[1] + 1
+    edges = _changes(flat)
+    clusters = NOISE + 1
+    for start in edges:
+        clusters = max(clusters, flat[start] + 1)
+    sizes = np.zeros(clusters + 1, np.int64)
+    for start in edges:
+        sizes[flat[start] + 1] += flat[start] != NOISE
+    bounds = sizes.cumsum()
+    starts, stops, filled = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64), bounds.copy()
+    for edge, start in enumerate(edges):
+        cluster = flat[start]
+        if cluster != NOISE:
+            shift = start // pitch * (table_pitch - pitch)
+            starts[filled[cluster]], stops[filled[cluster]] = start + shift, edges[edge + 1] + shift
+            filled[cluster] += 1
+    return starts, stops, bounds
+
+
+@njit(inline="always")
+def _sum_of_distances(starts: np.ndarray, stops: np.ndarray, table: np.ndarray, width: int) -> tuple[int, float]:
     """The number of cells, and the sum over their pairs: four look-ups for each pair of runs."""
     cells, total = 0, 0.0
-    for one in range(len(runs)):
-        row, start, stop = runs[one, 1], runs[one, 2], runs[one, 3]
-        cells += stop - start
-        total += table[0, stop - start]
-        for other in range(one + 1, len(runs)):
-            down, left, right = runs[other, 1] - row, runs[other, 2], runs[other, 3]
-            outer = table[down, abs(stop - left)] + table[down, abs(start - right)]
-            total += outer - table[down, abs(start - left)] - table[down, abs(stop - right)]
+    for one in range(len(starts)):
+        cells += stops[one] - starts[one]
+        total += table[width + stops[one] - starts[one]]
+        left, right = width + starts[one], width + stops[one]
+        for other in range(one):
+            outer = table[np.uint64(right - starts[other])] + table[np.uint64(left - stops[other])]
+            total += outer - table[np.uint64(left - starts[other])] - table[np.uint64(right - stops[other])]
     return cells, total
