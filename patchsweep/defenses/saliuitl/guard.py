@@ -42,7 +42,9 @@ class SaliuitlGuard(Guard):
                 f"The defense was fitted for images of {size[0]} × {size[1]} px, and these have "
                 f"{images.shape[2]} × {images.shape[3]}. Its `read` resizes and crops image files as the fit did."
             )
-        self.tap.victim.to(images.device)
+        # Even a move to the same device visits every layer, which costs as much as the detector.
+        if self.tap.victim.device != images.device:
+            self.tap.victim.to(images.device)
         return self.judge(images.detach().float())
 
     def read(self, *files: str | PathLike[str]) -> Tensor:
