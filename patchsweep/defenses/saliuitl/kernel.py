@@ -135,12 +135,8 @@ def _runs_by_cluster(labels: np.ndarray, table_pitch: int) -> tuple[np.ndarray, 
     """
     flat, pitch = _framed(labels, NOISE), labels.shape[1] + 1
     edges = _changes(flat)
-    clusters = NOISE + 1
-    for start in edges:
-        clusters = max(clusters, flat[start] + 1)
-    sizes = np.zeros(clusters + 1, np.int64)
-    for start in edges:
-        sizes[flat[start] + 1] += flat[start] != NOISE
+    sizes = np.bincount(flat[edges] - NOISE, minlength=1)
+    sizes[0] = 0  # Runs of NOISE are left out.
     bounds = sizes.cumsum()
     starts, stops, filled = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64), bounds.copy()
     for edge, start in enumerate(edges):
