@@ -23,7 +23,7 @@ class Timed(nn.Module):
 
     def __init__(self, victim: Classifier, plain: nn.Module | None) -> None:
         super().__init__()
-        for name in ("name", "classes", "preprocessing", "image_size", "fingerprint"):
+        for name in ("name", "classes", "preprocessing", "image_size", "fingerprint", "finds_boxes"):
             setattr(self, name, getattr(victim, name))
         self.victim, self.plain = victim, plain
         self.marks: dict[str, list[float]] = defaultdict(list)

@@ -1,7 +1,6 @@
 defaults:
   - _self_
   - data: sample
-  - victim: resnet18
   - attack: eot
   - scenario: single
   - defense: none
@@ -9,6 +8,8 @@ defaults:
   - location: random
   - target: auto
   - test: default
+  # After the groups whose defaults a detector changes.
+  - victim: resnet18
   - trainer: default
   - logger: wandb
   - program

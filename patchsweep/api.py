@@ -51,7 +51,7 @@ def fit_defense(
 ) -> "SaliuitlGuard":
     """Fit Saliuitl to a classifier of normalised images, on a folder of clean ones. `settings` are `defense` keys."""
     from patchsweep.defenses.saliuitl.standalone import fit
-    from patchsweep.victims.classifier import InputSettings
+    from patchsweep.victims.preprocessing import InputSettings
 
     inputs = {"input_size": input_size, "mean": mean, "std": std, "crop_pct": crop_pct, "interpolation": interpolation}
     preprocessing = InputSettings.parse(inputs).over({"crop_mode": "center"})

@@ -14,7 +14,7 @@ from patchsweep.errors import InputError, first_line
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER_KEY = "patchsweep"
 
 
@@ -73,3 +73,8 @@ def make_folder(folder: Path, key: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {folder} ({error.strerror}). Set {key} to another place.") from error
+
+
+def modified(*paths: Path | None) -> tuple[int, ...]:
+    """For the key of a cache that must notice an edit to one of these files."""
+    return tuple(path.stat().st_mtime_ns for path in paths if path and path.is_file())

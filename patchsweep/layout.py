@@ -14,6 +14,7 @@ UNTARGETED_PATCH = "patch.png"
 DETECTOR = "detector.safetensors"
 VICTIM = "victim.safetensors"
 SCAN = "scan.csv"
+BOXES = "boxes.csv"
 MASKS = "masks"
 PAGE = "report.html"
 PATCH_FILE = re.compile(r"(patch|opaque)-\d+\.png")
@@ -34,6 +35,6 @@ def clear_job(folder: Path) -> None:
     for path in [
         *patches,
         *masks,
-        *(folder / name for name in (DESCRIPTION, RECORDS, HISTORY, EPOCHS, DETECTOR, SCAN)),
+        *(folder / name for name in (DESCRIPTION, RECORDS, HISTORY, EPOCHS, DETECTOR, SCAN, BOXES)),
     ]:
         path.unlink(missing_ok=True)

@@ -1,9 +1,12 @@
 """Building blocks of the typed settings. Defaults live in conf/; types and limits live with each component."""
 
 import pkgutil
+from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+from omegaconf import OmegaConf
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic_core import PydanticCustomError
 
@@ -24,6 +27,14 @@ class Schema(BaseModel):
             return cls.model_validate(config)
         except ValidationError as error:
             raise InputError(_explain(error, config)) from error
+
+
+def shipped(option: str, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The keys of a file of conf/ that has no defaults list, for a component that is made outside Hydra."""
+    config = OmegaConf.create((files("patchsweep.conf") / f"{option}.yaml").read_text(encoding="utf-8"))
+    merged: Any = OmegaConf.to_container(OmegaConf.merge(config, changes or {}))
+    merged.pop("_target_", None)
+    return merged
 
 
 def _explain(error: ValidationError, config: dict[str, Any]) -> str:

@@ -5,7 +5,8 @@ from torch import nn
 
 from patchsweep.errors import InputError
 from patchsweep.victims.classes import Classes
-from patchsweep.victims.classifier import Classifier, Preprocessing
+from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.preprocessing import Preprocessing
 from patchsweep.victims.tap import Tap
 
 

@@ -1,1 +1,3 @@
+defaults: [single, _self_]
+
 name: triangle

@@ -1,3 +1,3 @@
-# The attack chooses: toaster for a targeted patch.
+# The attack chooses: toaster for a targeted patch, person on a detector.
 classes: null
 sample: null

@@ -1,16 +1,22 @@
-"""Untargeted patches made for one image each, by the signed gradient ascent of PatchGuard (Xiang et al., 2021)."""
+"""Patches made for one image each, by the signed gradient ascent of PatchGuard (Xiang et al., 2021)."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
 from patchsweep.attacks.base import Workbench
+from patchsweep.attacks.hiding_loss import visibility
 from patchsweep.data.example import Example, load_batch
+from patchsweep.geometry.on_boxes import cut_for, hosts, lay_out
 from patchsweep.geometry.patch import to_bytes
+from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, place
+from patchsweep.geometry.ranges import Support
 from patchsweep.geometry.scenarios import Scenario, scenario_mask
 from patchsweep.hashing import random_stream
 from patchsweep.store import Entry, locked
@@ -18,6 +24,7 @@ from patchsweep.store import Entry, locked
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
 METHOD_VERSION = 1
 PAPER_SIDE, PAPER_IMAGE_SIDE, PAPER_STEPS, PAPER_STEP_SIZE = 31, 224, 500, 0.05
+Loss = Callable[[Tensor], Tensor]
 
 
 def default_side(image_size: tuple[int, int]) -> int:
@@ -25,10 +32,8 @@ def default_side(image_size: tuple[int, int]) -> int:
     return max(2, round(min(image_size) * PAPER_SIDE / PAPER_IMAGE_SIDE))
 
 
-def ascend(
-    model: Callable[[Tensor], Tensor], start: Tensor, masks: Tensor, labels: Tensor, steps: int, step_size: float
-) -> Tensor:
-    """Raise each image's cross-entropy inside its (1, H, W) mask, and return its iterate of the highest loss.
+def ascend(loss: Loss, start: Tensor, masks: Tensor, steps: int, step_size: float) -> Tensor:
+    """Raise each image's loss inside its (1, H, W) mask, and return its iterate of the highest loss.
 
     Every iterate is an 8-bit image, so saving one takes nothing from it.
     """
@@ -36,7 +41,7 @@ def ascend(
     for step in range(steps + 1):
         with torch.set_grad_enabled(step < steps):
             tracked = current.detach().requires_grad_()
-            losses = functional.cross_entropy(model(tracked).float(), labels, reduction="none")
+            losses = loss(tracked)
             gradient = torch.autograd.grad(losses.sum(), tracked)[0] if step < steps else torch.zeros_like(start)
         if not (losses.isfinite().all() and gradient.sum().isfinite()):
             raise FloatingPointError(f"The loss or its gradient is not finite at step {step}, so no attack was stored.")
@@ -51,13 +56,20 @@ def _in_8_bits(values: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Ascent:
+class Ascent(ABC):
     """One kind of attack. Each image's result is a store entry, which holds its patch and none of its own pixels."""
 
     scenario: Scenario
-    side: int
     steps: int
     step_size: float
+
+    @abstractmethod
+    def mask(self, bench: Workbench, example: Example, random: np.random.Generator) -> Tensor:
+        """The (H, W) pixels that the attack may change."""
+
+    @abstractmethod
+    def loss(self, bench: Workbench, examples: Sequence[Example], clean: Tensor) -> Loss:
+        """Maps the attacked images to the (N,) values to raise."""
 
     def fit(self, bench: Workbench, examples: Sequence[Example]) -> Iterator[int]:
         """Attack the images that the store lacks, and yield how many each batch held."""
@@ -98,19 +110,56 @@ class Ascent:
 
     def _attack(self, bench: Workbench, examples: Sequence[Example]) -> Iterator[dict[str, Tensor]]:
         device = bench.trainer.device
-        victim, images = bench.victim.to(device), load_batch(examples, bench.victim.preprocessing).to(device)
+        images = load_batch(examples, bench.victim.to(device).preprocessing).to(device)
         streams = [random_stream(bench.seed, "per image", example.identity) for example in examples]
-        masks = torch.stack([scenario_mask(self.scenario, self.side, victim.image_size, s) for s in streams])
+        masks = torch.stack([self.mask(bench, example, s) for example, s in zip(examples, streams, strict=True)])
         noise = torch.stack([torch.from_numpy(s.uniform(-1, 1, images.shape[1:])).float() for s in streams])
         masks = masks[:, None].to(device)
         start = torch.where(masks, _in_8_bits(images + noise.to(device)), images)
-        labels = victim.predict(images)
+        loss = self.loss(bench, examples, images)
 
-        def model(inputs: Tensor) -> Tensor:
+        def in_precision(inputs: Tensor) -> Tensor:
             with torch.autocast(device, torch.bfloat16, enabled=bench.trainer.arithmetic == "bf16-mixed"):
-                return victim(inputs)
+                return loss(inputs)
 
-        attacked = to_bytes(ascend(model, start, masks, labels, self.steps, self.step_size))
+        attacked = to_bytes(ascend(in_precision, start, masks, self.steps, self.step_size))
         for image, mask in zip(attacked, masks.cpu(), strict=True):
             where = mask.flatten().nonzero()[:, 0]
             yield {"where": where.int(), "colours": image.flatten(1)[:, where].contiguous()}
+
+
+@dataclass(frozen=True)
+class LabelAscent(Ascent):
+    """On a classifier: side² pixels at a random place, which raise the cross-entropy of the clean label."""
+
+    side: int
+
+    def mask(self, bench: Workbench, example: Example, random: np.random.Generator) -> Tensor:
+        return scenario_mask(self.scenario, self.side, bench.victim.image_size, random)
+
+    def loss(self, bench: Workbench, examples: Sequence[Example], clean: Tensor) -> Loss:
+        labels = bench.victim.outputs(clean).argmax(dim=1)
+        return lambda images: functional.cross_entropy(bench.victim(images).float(), labels, reduction="none")
+
+
+@dataclass(frozen=True)
+class BoxAscent(Ascent):
+    """On a detector: patches on the boxes of class `target`, or of any for None, which hide them."""
+
+    support: Support
+    target: int | None
+
+    def hosts(self, bench: Workbench, examples: Sequence[Example]) -> list[Tensor]:
+        return [hosts(boxes, self.target, self.scenario) for boxes in bench.clean_boxes(examples)]
+
+    def mask(self, bench: Workbench, example: Example, random: np.random.Generator) -> Tensor:
+        size = bench.victim.image_size
+        drawn = place(torch.from_numpy(random.random((1, DRAWS_PER_PLACEMENT))), self.support, "square", size)
+        pieces = lay_out(self.hosts(bench, [example]), drawn.angle, drawn.scale, self.scenario, "square", size)
+        cover = pieces.pasted(torch.zeros(1, 3, *size), cut_for(self.scenario, torch.ones(4, min(size), min(size))))
+        # The pixels that are mostly covered, or for a patch under a pixel the one that is covered most.
+        return cover[0, 0] >= cover.max().clamp(max=1 / 2)
+
+    def loss(self, bench: Workbench, examples: Sequence[Example], clean: Tensor) -> Loss:
+        boxes = self.hosts(bench, examples)
+        return lambda images: -visibility(bench.victim(images), boxes, bench.victim.image_size)

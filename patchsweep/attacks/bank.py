@@ -12,6 +12,7 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional
 
+from patchsweep.attacks.base import Stealth
 from patchsweep.geometry.patch import outline
 from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, Placements, place
 from patchsweep.geometry.ranges import Shape, Support
@@ -19,17 +20,18 @@ from patchsweep.geometry.render import render
 from patchsweep.geometry.salient import relocate
 from patchsweep.hashing import random_stream
 from patchsweep.schema import Schema
-from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.base import Victim
 
 ADAM_RATE, PAPER_RATE = 0.1, 5.0
 Steps = Annotated[int, Field(gt=0, le=1_000_000)]
+BatchSize = Annotated[int, Field(gt=0, le=1024)]
 
 
 class Optimiser(Schema):
     """The keys of an attack that say how its patches are optimised."""
 
     steps: Steps
-    batch_size: Annotated[int, Field(gt=0, le=1024)]
+    batch_size: BatchSize
     optimizer: Literal["adam", "sgd"]
     learning_rate: PositiveFloat | None
     momentum: Annotated[float, Field(ge=0, lt=1)]
@@ -52,8 +54,9 @@ class PatchBank(LightningModule):
     targets: Tensor
     outline: Tensor
     normalises_gradient = True
+    stealth: Stealth | None = None
 
-    def __init__(self, victim: Classifier, goals: Sequence[Goal], settings: Optimiser, seed: int) -> None:
+    def __init__(self, victim: Victim, goals: Sequence[Goal], settings: Optimiser, seed: int) -> None:
         super().__init__()
         self.victim, self.goals, self.settings = victim, goals, settings
         size = goals[0].size
@@ -81,19 +84,28 @@ class PatchBank(LightningModule):
         return functional.cross_entropy(logits.flatten(0, 1), targets, reduction="none").view(len(logits), -1).mean(1)
 
     def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
+        patched, objective = self.patched_and_objective(batch)
+        if self.stealth:
+            with torch.autocast(self.device.type, enabled=False):
+                scores = self.stealth.score(patched).view(len(self.goals), -1).mean(dim=1)
+            self.record(detector_score=scores)
+            objective = (1 - self.stealth.weight) * objective + self.stealth.weight * scores
+        if not objective.isfinite().all():
+            raise FloatingPointError(f"The loss is not finite at step {self.global_step}, so no patch was stored.")
+        # A sum, so that a patch's gradient does not depend on how many others share the bank.
+        return objective.sum()
+
+    def patched_and_objective(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         """`batch` holds the images, and their saliency maps if the location needs them."""
         images, count = batch[0], len(self.goals)
         with torch.autocast(self.device.type, enabled=False):
             patches = self()[:, None].expand(-1, len(images), -1, -1, -1).flatten(0, 1)
             copies = images.expand(count, *images.shape).flatten(0, 1)
-            patched = render(copies, patches, self._placements(*batch[1:]))
+            patched = render(copies, patches, self.placements(*batch[1:]))
         logits = self.victim(patched).float().view(count, len(images), -1)
-        losses = self.cross_entropy(logits.detach())
-        if not losses.isfinite().all():
-            raise FloatingPointError(f"The loss is not finite at step {self.global_step}, so no patch was stored.")
-        self.record(loss=losses, success=(logits.argmax(dim=2) == self.targets[:, None]).float().mean(dim=1))
-        # A sum, so that a patch's gradient does not depend on how many others share the bank.
-        return self.objective(logits).sum()
+        successes = (logits.argmax(dim=2) == self.targets[:, None]).float().mean(dim=1)
+        self.record(loss=self.cross_entropy(logits.detach()), success=successes)
+        return patched, self.objective(logits)
 
     def _draw_placements(self, goal: Goal, seed: int) -> Placements:
         """Those of the whole fit, which depend on the seed and the goal alone."""
@@ -101,7 +113,7 @@ class PatchBank(LightningModule):
         draws = random_stream(seed, "training placements", goal.target).random((count, DRAWS_PER_PLACEMENT))
         return place(torch.from_numpy(draws), goal.support, goal.shape, self.victim.image_size)
 
-    def _placements(self, saliency: Tensor | None = None) -> Placements:
+    def placements(self, saliency: Tensor | None = None) -> Placements:
         start = self.global_step * self.settings.batch_size
         steps = (
             Placements(*(field[start : start + self.settings.batch_size] for field in whole)) for whole in self.drawn

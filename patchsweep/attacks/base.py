@@ -1,7 +1,7 @@
 """What every attack is given, and what it hands to the evaluator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -11,19 +11,30 @@ from torch import Tensor
 
 from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.data.example import Example
+from patchsweep.geometry.on_boxes import hosts
 from patchsweep.geometry.patch import Patch
 from patchsweep.geometry.ranges import Shape, Support
 from patchsweep.geometry.scenarios import Scenario
 from patchsweep.schema import Schema
+from patchsweep.victims.base import Victim
 from patchsweep.victims.classes import Classes
-from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.object_detector import ObjectDetector
+
+
+@dataclass(frozen=True)
+class Stealth:
+    """A second aim for a patch: a low `score` from a defense, which `fingerprint` identifies."""
+
+    weight: float
+    score: Callable[[Tensor], Tensor]
+    fingerprint: str
 
 
 @dataclass(frozen=True)
 class Workbench:
     """All that an attack or a defense may fit on. It holds no test image; `examples` are the training ones."""
 
-    victim: Classifier
+    victim: Victim
     examples: Sequence[Example]
     support: Support
     seed: int
@@ -31,6 +42,18 @@ class Workbench:
     trainer: TrainerSettings
     validation: Sequence[Example] = ()
     scenario: Scenario = "single"
+    any_class: bool = False  # On a detector, patches are tested on boxes of any class, and not just the target's.
+    target: int | None = None  # On a detector, the class that an attack fixed to its image hides.
+    defense: Schema | None = None  # The job's, for an attacker who knows it.
+    stealth: Stealth | None = None
+
+    def clean_boxes(self, examples: Sequence[Example]) -> list[Tensor]:
+        assert isinstance(self.victim, ObjectDetector)
+        return self.victim.clean_boxes(examples, self.trainer.device)
+
+    def hosts(self, examples: Sequence[Example], target: int | None) -> list[Tensor]:
+        """For each image, the (n, 4) boxes that are attacked."""
+        return [hosts(boxes, None if self.any_class else target, self.scenario) for boxes in self.clean_boxes(examples)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +75,8 @@ class Attack(Schema):
     """The `attack` group's universal patches. An attack only proposes them; the evaluator judges."""
 
     is_fitted: ClassVar[bool] = True
+    on_classifiers: ClassVar[bool] = True
+    on_detectors: ClassVar[bool] = False
 
     name: str
 
@@ -68,7 +93,11 @@ class Attack(Schema):
         return bench.support
 
     def default_targets(self, classes: Classes) -> list[int]:
-        return [classes.index("toaster")]
+        """Empty leaves the choice to the victim's task."""
+        return []
+
+    def check(self, bench: Workbench, targets: Sequence[int]) -> None:
+        """Raise InputError, before any job starts, if the attack does not suit the training images."""
 
     @abstractmethod
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
@@ -98,9 +127,13 @@ class AttackedImages(ABC):
 
 
 class ImageAttack(Schema):
-    """The `attack` group's untargeted attacks, each of which is fixed to its test image."""
+    """The `attack` group's attacks that are fixed to their test image. On a classifier they are untargeted."""
 
     ignored_settings: ClassVar[tuple[str, ...]] = ("transform", "location")
+    on_classifiers: ClassVar[bool] = True
+    on_detectors: ClassVar[bool] = False
+    # On a detector it then follows `transform`, and is made once for each target.
+    is_placed_on_boxes: ClassVar[bool] = False
 
     name: str
 

@@ -12,11 +12,12 @@ from patchsweep.geometry.patch import MAX_SIDE
 from patchsweep.geometry.ranges import Shape
 
 MIN_SIZE = 4
+Resolution = Annotated[int, Field(ge=MIN_SIZE, le=MAX_SIDE)]
 
 
 class EotAttack(Attack, Optimiser):
     shape: Shape
-    size: Annotated[int, Field(ge=MIN_SIZE, le=MAX_SIDE)] | None
+    size: Resolution | None
 
     def patch_shape(self) -> Shape:
         return self.shape

@@ -16,6 +16,7 @@ from patchsweep.victims.classes import Classes
 
 class FileAttack(Attack):
     is_fitted: ClassVar[bool] = False
+    on_detectors: ClassVar[bool] = True
 
     path: UserPath
     shape: Shape | None
@@ -35,7 +36,10 @@ class FileAttack(Attack):
 
     def trained_for(self, bench: Workbench) -> Support | None:
         about = self._patch().about
-        return Support(tuple(about["rotation"]), tuple(about["scale"]), about["location"]) if about else None
+        # A scale on boxes and a scale on images are different things.
+        if not about or ("scenario" in about) != bench.victim.finds_boxes:
+            return None
+        return Support(tuple(about["rotation"]), tuple(about["scale"]), about["location"])
 
     def default_targets(self, classes: Classes) -> list[int]:
         about = self._patch().about
@@ -51,12 +55,17 @@ class FileAttack(Attack):
 
     def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
         trained = self.trained_for(bench)
-        if trained is None:
+        if not self._patch().about:
             names = some_of(bench.victim.classes.names[candidate.target] for candidate in candidates)
             return [
                 f"{self.path.name} names no target, and was scored for {names}. Set target.classes if that is wrong."
             ]
-        if trained != bench.support:
+        # Only a patch that was made on boxes names a scenario.
+        made_in = self._patch().about.get("scenario")
+        if made_in != (bench.scenario if bench.victim.finds_boxes else None):
+            made_for = f"a detector, in scenario={made_in}" if made_in else "a classifier"
+            return [f"{self.path.name} was trained for {made_for}. It is placed here as this job's settings say."]
+        if trained and trained != bench.support:
             return [
                 f"{self.path.name} was trained at ±{trained.rotation[1]:g}°, scale {trained.scale[0]:g} to "
                 f"{trained.scale[1]:g}, location {trained.location}. It is placed here as transform and location say."

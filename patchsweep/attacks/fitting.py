@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 from pytorch_lightning import Callback
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from patchsweep.attacks.bank import Goal, Optimiser, PatchBank
@@ -19,7 +20,7 @@ from patchsweep.geometry.patch import Patch, to_bytes
 from patchsweep.hashing import digest
 from patchsweep.progress import progress_bar
 from patchsweep.store import Entry, locked
-from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.base import Victim
 from patchsweep.victims.saliency import stored_saliency
 
 log = logging.getLogger(__name__)
@@ -42,12 +43,16 @@ def fit_patches(
         "victim": bench.victim.fingerprint,
         "images": digest([(example.identity, example.label) if salient else example.identity for example in order]),
     }
+    if bench.stealth:
+        recipe["stealth"] = [bench.stealth.weight, bench.stealth.fingerprint]
     entries = {goal: Entry(bench.store, "patches", recipe | asdict(goal)) for goal in goals}
     missing = [goal for goal in goals if not entries[goal].is_intact()]
     log.info("Patches: %d from the store, %d to fit", len(goals) - len(missing), len(missing))
 
     def load(examples: Sequence[Example]) -> list[Tensor]:
         images = load_batch(examples, bench.victim.preprocessing)
+        if bench.victim.finds_boxes:  # No target has the padding's class.
+            return [images, pad_sequence(bench.clean_boxes(examples), batch_first=True, padding_value=-1)]
         return [images, stored_saliency(bench.victim, bench.store, examples, images)] if salient else [images]
 
     steps = TrainingSteps(order, settings.batch_size, load)
@@ -58,6 +63,7 @@ def fit_patches(
                 # Another process may have fitted some while this one waited for the lock.
                 if still_missing := [goal for goal in members if not entries[goal].is_intact()]:
                     bank = make_bank(bench.victim, still_missing, settings, bench.seed)
+                    bank.stealth = bench.stealth
                     _fit(bank, steps, [entries[goal] for goal in still_missing], bench, bar)
     trained_on = sorted({example.short_digest for example in order})
     return [_load(goal, entries[goal], bench.victim, trained_on) for goal in goals]
@@ -88,7 +94,7 @@ def _store(bank: PatchBank, entries: list[Entry], bench: Workbench) -> None:
             bank.history(member).to_parquet(folder / "history.parquet")
 
 
-def _load(goal: Goal, entry: Entry, victim: Classifier, trained_on: list[str]) -> Candidate:
+def _load(goal: Goal, entry: Entry, victim: Victim, trained_on: list[str]) -> Candidate:
     """Names are added here and not stored, because they are no part of the key."""
     patch = Patch.load(entry.folder / "patch.png", allow_transparent=True)
     names = {"target": goal.target, "target_name": victim.classes.names[goal.target], "victim": victim.name}

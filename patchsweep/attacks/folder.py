@@ -20,6 +20,7 @@ DIFFERS = 16 / 255
 
 class FolderAttack(ImageAttack):
     ignored_settings = (*ImageAttack.ignored_settings, "scenario")
+    on_detectors = True
 
     root: UserPath
 

@@ -1,4 +1,4 @@
-"""The Saliuitl paper's attack on classifiers: an untargeted patch for each test image."""
+"""A patch for each test image: the Saliuitl paper's untargeted attack on classifiers, or one that hides boxes."""
 
 import logging
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from patchsweep.attacks.ascent import PAPER_STEPS, Ascent, default_side
+from patchsweep.attacks.ascent import PAPER_STEPS, Ascent, BoxAscent, LabelAscent, default_side
 from patchsweep.attacks.bank import Steps
 from patchsweep.attacks.base import AttackedImages, ImageAttack, Workbench
 from patchsweep.data.example import Example, batches
+from patchsweep.errors import InputError
 from patchsweep.geometry.patch import GREY, to_bytes
 from patchsweep.geometry.scenarios import check_fit
 from patchsweep.hashing import random_stream
@@ -21,19 +22,34 @@ log = logging.getLogger(__name__)
 
 
 class PerImageAttack(ImageAttack):
+    on_detectors = is_placed_on_boxes = True
+
     size: Annotated[int, Field(ge=2)] | None
     steps: Steps
     # A smaller step would be lost to rounding.
     step_size: Annotated[float, Field(ge=0.002, le=1)]
 
+    def _side(self, bench: Workbench) -> int:
+        return self.size or default_side(bench.victim.image_size)
+
     def _ascent(self, bench: Workbench) -> Ascent:
-        return Ascent(bench.scenario, self.size or default_side(bench.victim.image_size), self.steps, self.step_size)
+        if bench.victim.finds_boxes:
+            target = None if bench.any_class else bench.target
+            return BoxAscent(bench.scenario, self.steps, self.step_size, bench.support, target)
+        return LabelAscent(bench.scenario, self.steps, self.step_size, self._side(bench))
 
     def check(self, bench: Workbench) -> None:
-        check_fit(bench.scenario, self._ascent(bench).side, bench.victim.image_size, "attack.size")
+        if not bench.victim.finds_boxes:
+            check_fit(bench.scenario, self._side(bench), bench.victim.image_size, "attack.size")
+        elif self.size:
+            raise InputError("On a detector, patches grow with their boxes. Set transform.scale_min and scale_max.")
 
     def make(self, bench: Workbench, examples: Sequence[Example]) -> AttackedImages:
-        ascent, chosen = self._ascent(bench), _rightly_classified(bench, examples)
+        ascent = self._ascent(bench)
+        if isinstance(ascent, BoxAscent):
+            chosen = [e for e, boxes in zip(examples, ascent.hosts(bench, examples), strict=True) if len(boxes)]
+        else:
+            chosen = _rightly_classified(bench, examples)
         missing = ascent.missing(bench, chosen)
         log.info("Attacked images: %d from the store, %d to make", len(chosen) - missing, missing)
         with progress_bar("Attacking", missing, "image", show=bench.trainer.enable_progress_bar and missing > 0) as bar:
@@ -42,7 +58,9 @@ class PerImageAttack(ImageAttack):
         return _StoredPatches(bench, ascent, set(chosen))
 
     def describe(self, bench: Workbench) -> list[str]:
-        side = self._ascent(bench).side
+        if bench.victim.finds_boxes:
+            return [f"Each image is attacked for {self.steps} steps with no early stop, placed as transform says."]
+        side = self._side(bench)
         budget = f"Each image is attacked for {self.steps} steps with no early stop, on {side} × {side} px in all."
         if self.steps < PAPER_STEPS:
             budget += f" The Saliuitl paper's attack takes {PAPER_STEPS}; a weaker attack flatters every defense."
@@ -55,7 +73,7 @@ def _rightly_classified(bench: Workbench, examples: Sequence[Example]) -> list[E
     return [
         example
         for batch, images in batches(examples, victim.preprocessing)
-        for example, prediction in zip(batch, victim.predict(images.to(victim.device)).tolist(), strict=True)
+        for example, prediction in zip(batch, map(int, victim.predict(images.to(victim.device))), strict=True)
         if example.label in (None, prediction)
     ]
 

@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 OVERRIDE = re.compile(r"(?P<key>[+~]*\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
-PATH_KEY = re.compile(r"(^|[.+_])(root|checkpoint|path|dir|store|runs|class_names)$")
+PATH_KEY = re.compile(r"(^|[.+_])(root|checkpoint|cfg|path|dir|store|runs|class_names)$")
 LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+)""")
 
 

@@ -1,13 +1,12 @@
 """ImageNet in its usual layouts, and Imagenette, its downloadable subset."""
 
 import csv
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
 from torchvision.datasets import Imagenette
 
-from patchsweep.data.listing import ClassLookup, Listing, folder_labels, image_names, read_listing
+from patchsweep.data.listing import ClassLookup, Listing, first_folder, folder_labels, image_names, read_listing
 from patchsweep.data.source import DataSource, Splits
 from patchsweep.errors import InputError, first_line, some_of
 
@@ -24,19 +23,10 @@ class ImageNetData(DataSource):
         return self.read_layout(self.required_root(), seed, lookup)
 
     def read_layout(self, root: Path, seed: int, lookup: ClassLookup) -> Splits:
-        root = _first_folder(root, KAGGLE_IMAGES) or root
-        parts = [_first_folder(root, ["train"]), _first_folder(root, self.test_folders)]
+        root = first_folder(root, KAGGLE_IMAGES) or root
+        parts = [first_folder(root, ["train"]), first_folder(root, self.test_folders)]
         listings = [self._read_part(part, seed, lookup) for part in [part for part in parts if part] or [root]]
-        if len(listings) == 1:
-            return self.divide(listings[0])
-        train, test = listings
-        # ImageNet itself has some pictures in both parts.
-        tested = {example.digest for example in test.examples}
-        unseen = [example for example in train.examples if example.digest not in tested]
-        notes = train.notes + test.notes
-        if left_out := len(train.examples) - len(unseen):
-            notes.append(f"Training images left out for being test images too: {left_out}.")
-        return replace(self.divide(Listing(unseen, notes), test_fraction=0), test=test.examples)
+        return self.apart(*listings) if len(listings) == 2 else self.divide(listings[0])
 
     def _read_part(self, folder: Path, seed: int, lookup: ClassLookup) -> Listing:
         names = image_names(folder)
@@ -58,10 +48,6 @@ class ImagenetteData(ImageNetData):
                     f"Cannot download Imagenette ({first_line(error)}). Check the connection, or unpack it as {folder}."
                 ) from error
         return self.read_layout(folder, seed, lookup)
-
-
-def _first_folder(root: Path, names: tuple[str, ...] | list[str]) -> Path | None:
-    return next((root / name for name in names if (root / name).is_dir()), None)
 
 
 def _kaggle_labels(folder: Path, names: list[str], lookup: ClassLookup) -> dict[str, int]:

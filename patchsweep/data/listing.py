@@ -31,6 +31,10 @@ class Listing:
     notes: list[str]
 
 
+def first_folder(root: Path, names: Sequence[str]) -> Path | None:
+    return next((root / name for name in names if (root / name).is_dir()), None)
+
+
 def image_names(root: Path) -> list[str]:
     """Sorted paths, relative to `root`, of the images at any depth."""
 

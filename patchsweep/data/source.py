@@ -97,7 +97,10 @@ class DataSource(Schema):
 
     def clean_images(self, seed: int, size: tuple[int, int]) -> Splits:
         """The same split without labels, for a job that only fits a defense."""
-        return self.model_copy(update={"labels": False}).read(seed, int).kept_if_sized(size)
+        return self.unlabelled().read(seed, int).kept_if_sized(size)
+
+    def unlabelled(self) -> Self:
+        return self.model_copy(update={"labels": False})
 
     def required_root(self) -> Path:
         if self.root is None:
@@ -114,3 +117,12 @@ class DataSource(Schema):
         test_end = round(len(examples) * (self.test_fraction if test_fraction is None else test_fraction))
         validation_end = test_end + int(len(examples) * self.validation_fraction)
         return Splits(examples[validation_end:], examples[test_end:validation_end], examples[:test_end], listing.notes)
+
+    def apart(self, train: Listing, test: Listing) -> Splits:
+        """For a data set with a test part of its own. ImageNet has some pictures in both parts."""
+        tested = {example.digest for example in test.examples}
+        unseen = [example for example in train.examples if example.digest not in tested]
+        notes = train.notes + test.notes
+        if left_out := len(train.examples) - len(unseen):
+            notes.append(f"Training images left out for being test images too: {left_out}.")
+        return replace(self.divide(Listing(unseen, notes), test_fraction=0), test=test.examples)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from patchsweep.attacks.base import Workbench
 from patchsweep.schema import Schema
+from patchsweep.victims.base import Answers
 
 NOT_RUN = -1
 
@@ -17,11 +18,11 @@ NOT_RUN = -1
 class Verdict:
     """One value per image, on the CPU. The optional fields are those of a defense that detects attacks."""
 
-    prediction: Tensor  # The victim's own class.
-    recovered: Tensor  # The defended class.
+    prediction: Answers  # The victim's own class, or boxes.
+    recovered: Answers  # The defended ones.
     score: Tensor | None = None
     flagged: Tensor | None = None
-    if_flagged: Tensor | None = None  # The class that recovery gives, or NOT_RUN.
+    if_flagged: Answers | None = None  # What recovery gives, or a scalar NOT_RUN.
     passes: Tensor | None = None  # Of the victim, that recovery took.
     mask: Tensor | None = None  # (N, H, W): the pixels that recovery replaced.
 

@@ -4,15 +4,15 @@ from torch import Tensor
 
 from patchsweep.attacks.base import Workbench
 from patchsweep.defenses.base import Defense, Guard, Verdict
-from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.base import Victim
 
 
 class Undefended(Guard):
-    def __init__(self, victim: Classifier) -> None:
+    def __init__(self, victim: Victim) -> None:
         self.victim = victim
 
     def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
-        prediction = self.victim.predict(images).cpu()
+        prediction = self.victim.predict(images)
         return Verdict(prediction, prediction)
 
 

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from torch import Tensor
 
 from patchsweep.data.example import Example, batches
 from patchsweep.defenses.base import NOT_RUN, Guard, Verdict
 from patchsweep.evaluation.grid import Cell
-from patchsweep.evaluation.records import CELL, SCHEMA
+from patchsweep.evaluation.records import CELL, SCHEMA, stored_boxes
 from patchsweep.evaluation.trials import Subject, Trial, Trials
+from patchsweep.geometry.boxes import kept
 from patchsweep.progress import progress_bar
-from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.base import Victim
 
 # The records' columns for each field of a Verdict.
 OF_CLEAN = {
@@ -36,7 +38,7 @@ OF_ATTACKED = {
 
 @dataclass(frozen=True)
 class Evaluator:
-    victim: Classifier
+    victim: Victim
     guard: Guard
     batch_size: int
     device: str = "cpu"
@@ -45,46 +47,66 @@ class Evaluator:
     def records(self, examples: Sequence[Example], trials: Trials) -> Iterator[pa.Table]:
         """The records of one batch of images at a time."""
         self.victim.to(self.device)
-        with progress_bar("Testing", len(examples) * len(trials), "image", show=self.show_progress) as bar:
-            for batch, loaded in batches(examples, self.victim.preprocessing, self.batch_size):
-                images, tables = loaded.to(self.device), []
-                clean = _columns(self.guard.judge(images, recover_all=True), OF_CLEAN) | {
-                    "image": [example.name for example in batch],
-                    "source": [example.source for example in batch],
-                    "label": pa.array([example.label for example in batch], pa.int32()),
-                }
-                for trial in trials.of(batch, images):
-                    columns = clean | self._outcome(trial, len(batch))
-                    tables += [_scored(columns, subject) for subject in trial.subjects]
-                    bar.update(len(batch))
-                yield pa.concat_tables(tables)
+        covered = dict(zip(examples, trials.covers(examples), strict=True))
+        with progress_bar("Testing", sum(covered.values()) * len(trials), "image", show=self.show_progress) as bar:
+            # Recovery is costly, and an image that nothing attacks is on no trade-off curve.
+            for is_covered in (True, False):
+                part = [example for example in examples if covered[example] == is_covered]
+                for batch, loaded in batches(part, self.victim.preprocessing, self.batch_size):
+                    images, tables = loaded.to(self.device), []
+                    verdict = self.guard.judge(images, recover_all=is_covered)
+                    clean = self._columns(verdict, OF_CLEAN, list(verdict.prediction)) | {
+                        "image": [example.name for example in batch],
+                        "source": [example.source for example in batch],
+                        "label": pa.array([example.label for example in batch], pa.int32()),
+                    }
+                    for trial in trials.of(batch, images):
+                        columns = clean | self._outcome(trial, list(verdict.prediction))
+                        tables += [self._scored(columns, subject) for subject in trial.subjects]
+                        bar.update(len(batch) * is_covered)
+                    yield pa.concat_tables(tables)
 
-    def _outcome(self, trial: Trial, count: int) -> dict[str, Any]:
+    def _outcome(self, trial: Trial, clean: Sequence[Tensor]) -> dict[str, Any]:
         """Columns for the whole batch, which are empty for an image that was not attacked."""
-        columns: dict[str, Any] = {name: [value] * count for name, value in zip(CELL, trial.cell, strict=True)}
-        if trial.placements:
-            columns |= {name: values.numpy() for name, values in trial.placements._asdict().items()}
+        cell: dict[str, Any] = {name: [value] * len(clean) for name, value in zip(CELL, trial.cell, strict=True)}
         if not trial.positions:
-            return columns | {"prediction": pa.nulls(count, pa.int32())}
-        # Recovery is costly, so only the rows that the trade-off curve is drawn from get it unflagged.
+            return cell | {"prediction": pa.nulls(len(clean), pa.int32())}
+        # Only the rows that the trade-off curve is drawn from are recovered unflagged.
         has_curve = trial.cell == Cell() and any(subject.patch == "trained" for subject in trial.subjects)
-        rows = pc.index_in(np.arange(count), pa.array(trial.positions))
-        verdict = _columns(self.guard.judge(trial.images, recover_all=has_curve), OF_ATTACKED)
-        return columns | {name: values.take(rows) for name, values in verdict.items()}
+        verdict = self.guard.judge(trial.images, recover_all=has_curve)
+        columns = self._columns(verdict, OF_ATTACKED, [clean[position] for position in trial.positions])
+        if trial.placements:
+            columns |= {name: pa.array(values.numpy()) for name, values in trial.placements._asdict().items()}
+        if trial.hosts:
+            pairs = zip(trial.hosts, verdict.recovered, strict=True)
+            columns["hidden"] = pa.array([not kept(hosts, boxes).all() for hosts, boxes in pairs])
+        rows = pc.index_in(np.arange(len(clean)), pa.array(trial.positions))
+        return cell | {name: values.take(rows) for name, values in columns.items()}
 
+    def _columns(self, verdict: Verdict, names: dict[str, str], clean: Sequence[Tensor]) -> dict[str, Any]:
+        columns = {}
+        for field, name in names.items():
+            if (values := getattr(verdict, field)) is None:
+                continue
+            is_run = [value.ndim > 0 or bool(value != NOT_RUN) for value in values]
+            if name.endswith("prediction"):
+                rows = list(zip(values, clean, is_run, strict=True))
+                if self.victim.finds_boxes:
+                    boxes = [answer if run else None for answer, _, run in rows]
+                    columns[name.replace("prediction", "boxes")] = stored_boxes(boxes)
+                values = [self.victim.tally(answer, own) if run else NOT_RUN for answer, own, run in rows]
+            columns[name] = pa.array(np.asarray(values), SCHEMA.field(name).type, mask=~np.array(is_run))
+        return columns
 
-def _columns(verdict: Verdict, names: dict[str, str]) -> dict[str, Any]:
-    given = {name: values.numpy() for field, name in names.items() if (values := getattr(verdict, field)) is not None}
-    return {name: pa.array(values, SCHEMA.field(name).type, mask=values == NOT_RUN) for name, values in given.items()}
-
-
-def _scored(columns: dict[str, Any], subject: Subject) -> pa.Table:
-    clean, prediction = columns["clean_prediction"], columns["prediction"]
-    if subject.target is None:
-        eligible = pc.and_(pc.equal(clean, columns["label"]).fill_null(True), prediction.is_valid())
-        fooled = pc.not_equal(prediction, clean)
-    else:
-        eligible, fooled = pc.not_equal(clean, subject.target), pc.equal(prediction, subject.target)
-    columns = columns | {name: [value] * len(clean) for name, value in subject._asdict().items()}
-    columns |= {"eligible": eligible, "success": pc.and_kleene(eligible, fooled)}
-    return pa.table({field.name: pa.nulls(len(clean), field.type) for field in SCHEMA} | columns, schema=SCHEMA)
+    def _scored(self, columns: dict[str, Any], subject: Subject) -> pa.Table:
+        clean, prediction = columns["clean_prediction"], columns["prediction"]
+        if self.victim.finds_boxes:
+            eligible, fooled = pc.and_(pc.greater(clean, 0), prediction.is_valid()), pc.not_equal(prediction, clean)
+        elif subject.target is None:
+            eligible = pc.and_(pc.equal(clean, columns["label"]).fill_null(True), prediction.is_valid())
+            fooled = pc.not_equal(prediction, clean)
+        else:
+            eligible, fooled = pc.not_equal(clean, subject.target), pc.equal(prediction, subject.target)
+        columns = columns | {name: [value] * len(clean) for name, value in subject._asdict().items()}
+        columns |= {"eligible": eligible, "success": pc.and_kleene(eligible, fooled)}
+        return pa.table({field.name: pa.nulls(len(clean), field.type) for field in SCHEMA} | columns, schema=SCHEMA)

@@ -1,16 +1,19 @@
 """records.parquet: one row per test image, cell, patch and target."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from torch import Tensor
 
 from patchsweep.errors import InputError, first_line
 from patchsweep.files import FORMAT_VERSION, check_format, replacing
+from patchsweep.geometry.boxes import FIELDS
 
 CELL = ["test_rotation", "test_scale", "test_location"]
+BOXES = pa.list_(pa.struct({name: pa.int32() if name == "class" else pa.float32() for name in FIELDS}))
 SCHEMA = pa.schema(
     {
         "image": pa.string(),
@@ -39,11 +42,21 @@ SCHEMA = pa.schema(
         "clean_score": pa.float64(),
         "clean_flagged": pa.bool_(),
         "clean_recovered_prediction": pa.int32(),
+        "hidden": pa.bool_(),
+        **{f"{whose}boxes": BOXES for whose in ("clean_", "undefended_", "", "recovered_")},
+        **{f"clean_{whose}boxes": BOXES for whose in ("defended_", "recovered_")},
     },
     metadata={"patchsweep.format": str(FORMAT_VERSION)},
 )
-# Format 1 had no defenses, so these columns equal others there, and the rest that format 2 added are empty.
+# Format 1 had no defenses, so these columns equal others there, and the rest that later formats added are empty.
 SAME_IN_FORMAT_1 = {"undefended_prediction": "prediction", "clean_defended_prediction": "clean_prediction"}
+
+
+def stored_boxes(answers: Sequence[Tensor | None]) -> pa.Array:
+    def listed(boxes: Tensor) -> list[tuple]:
+        return [(*numbers, int(index)) for *numbers, index in boxes.tolist()]
+
+    return pa.array([None if boxes is None else listed(boxes) for boxes in answers], BOXES)
 
 
 def write_records(path: Path, batches: Iterable[pa.Table]) -> None:

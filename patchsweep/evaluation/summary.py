@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from patchsweep.evaluation import recovery
+from patchsweep.evaluation import precision, recovery
 from patchsweep.evaluation.intervals import ESTIMATE, rates
 from patchsweep.evaluation.records import CELL, read_records
 
@@ -23,7 +23,7 @@ def axes_of(rows: pd.DataFrame) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, names)
 
 
-def summarise(records: Path, *, defended: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
+def summarise(records: Path, *, defended: bool = False, on_boxes: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The figures per target, and those pooled over targets: per cell, and over all the cells of an axis."""
     columns = ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"]
     rows = read_records(records, columns + (recovery.COLUMNS if defended else []))
@@ -41,12 +41,36 @@ def summarise(records: Path, *, defended: bool = False) -> tuple[pd.DataFrame, p
     if defended:
         summary += _of_defense(rows, ["target", "patch"])
         pooled += _of_defense(rows, ["patch", "cells"])
+    if on_boxes:
+        per_target, over_targets = _of_boxes(records)
+        summary, pooled = [*summary, per_target], [*pooled, over_targets]
     return _plain(pd.concat(summary)[SUMMARY_COLUMNS]), _plain(pd.concat(pooled)[POOLED_COLUMNS])
 
 
 def _of_defense(rows: pd.DataFrame, by: list[str]) -> list[pd.DataFrame]:
     tables = [recovery.defense_metrics(rows, [*by, *CELL])]
     return tables + ([recovery.best_on_test(_with_curve(rows), by)] if rows.clean_score.notna().any() else [])
+
+
+def _of_boxes(records: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A detector's own metrics, per target and pooled."""
+    keys = ["source", "target", "patch", *CELL]
+    rows = read_records(records, [*keys, "eligible", "hidden", "clean_prediction", "undefended_prediction"])
+    rows = rows.assign(cells=axes_of(rows), patched=rows.eligible & rows.hidden.notna(), hidden=rows.hidden.eq(True))
+    # The boxes outweigh all other columns together, so those of the controls stay on disk.
+    boxes = read_records(records, precision.COLUMNS, [("patch", "=", "trained")])
+    trained = rows[rows.patch == "trained"].reset_index(drop=True).join(boxes)
+
+    def over(by: list[str]) -> pd.DataFrame:
+        tables = [rates(rows, by, hit="hidden", trial="patched").assign(metric="hidden_rate")]
+        for values, group in trained.groupby(by, dropna=False, observed=True, sort=False):
+            effective = group[group.eligible & (group.undefended_prediction != group.clean_prediction)]
+            estimates = precision.nmaps(effective, with_interval=group.cells.iloc[0] == AS_TRAINED)
+            tables.append(estimates.assign(**dict(zip(by, values, strict=True))))
+        return pd.concat(tables)
+
+    per_target = over(["target", "patch", "cells", *CELL])
+    return per_target, per_target if rows.target.nunique() <= 1 else over(["patch", "cells", *CELL])
 
 
 def _with_curve(rows: pd.DataFrame) -> pd.DataFrame:

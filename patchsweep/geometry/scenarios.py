@@ -9,10 +9,12 @@ from torch import Tensor
 
 from patchsweep.errors import InputError
 
-Scenario = Literal["single", "double", "quadruple", "triangle"]
+Scenario = Literal["single", "double", "quadruple", "triangle", "multi_object"]
 
 
 def check_fit(scenario: Scenario, side: int, image_size: tuple[int, int], key: str) -> None:
+    if scenario == "multi_object":
+        raise InputError("The scenario multi_object puts a patch on each box, so it needs a detector as the victim.")
     needed = {"single": side, "triangle": _legs(side)}.get(scenario, side + side % 2)
     if needed > min(image_size):
         raise InputError(

@@ -40,7 +40,7 @@ def axis_curves(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
                 axes.plot(rates[axis.column], 100 * rates.value, color=colour, linestyle=line, linewidth=0.8)
         if axis is ROTATION and len(x) <= 14:
             axes.set_xticks(x, [axis.tick(value) for value in x])
-        axes.set(xlabel=axis.title, ylabel="Success (%)", ylim=(-2, 102))
+        axes.set(xlabel=axis.title_in(sweep), ylabel="Success (%)", ylim=(-2, 102))
         axes.grid(axis="y", alpha=0.25)
         figure.suptitle(f"Success by test {axis.name}, with 95% bands: {subject(sweep)}")
         keys = [Line2D([], [], color="grey", linestyle=s, label=f"{c} control") for c, s in CONTROL_LINES.items()]

@@ -25,9 +25,9 @@ from patchsweep.report.tables import subject
 from patchsweep.report.transparency import KINDS
 
 PANELS = {
-    "effective_attack_rate": "Label changed, undefended (%)",
+    "effective_attack_rate": "Effective, undefended (%)",
     "detection_rate": "Attacks flagged (%)",
-    "recovery_rate": "Changed labels recovered (%)",
+    "recovery_rate": "Effective attacks recovered (%)",
 }
 
 
@@ -71,7 +71,7 @@ def _across(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
                 axes.plot(x, 100 * rates.value, color=colour, marker=marker, markersize=3)
                 axes.fill_between(x, 100 * rates.low, 100 * rates.high, color=colour, alpha=0.13, linewidth=0)
         _finish(figure, sweep, jobs, f"The defense by test {axis.name}, with 95% bands: {subject(sweep)}")
-        yield Drawing(name, "Recovery has a gap where no label changed.", figure)
+        yield Drawing(name, "Recovery has a gap where no attack was effective.", figure)
 
 
 def _by_obtrusiveness(sweep: Sweep) -> Iterator[Drawing]:

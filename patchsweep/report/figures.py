@@ -8,13 +8,13 @@ from pathlib import Path
 import matplotlib
 
 from patchsweep.files import replacing
-from patchsweep.report import curves, defense_figures, heatmaps, stages, transparency
+from patchsweep.report import curves, defense_figures, heatmaps, stages, stealth, transparency
 from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, STYLE, Drawing
 from patchsweep.report.sweep import Sweep
 
 FIGURE_FILE = re.compile(
     r"((rotation|scale|location|joint|sweep)-(grid|curves|groups|defense)|as-trained|(detector-)?training"
-    r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|translucent|gamma)(-\d+)?\.png"
+    r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|stealth|translucent|gamma)(-\d+)?\.png"
 )
 
 
@@ -46,6 +46,7 @@ def grids(sweep: Sweep) -> Iterator[Drawing]:
 
 
 def _drawings(sweep: Sweep) -> Iterator[Drawing]:
+    yield from stealth.drawings(sweep)
     yield from grids(sweep)
     yield from defense_figures.drawings(sweep)
     yield from stages.drawings(sweep)

@@ -34,7 +34,7 @@ def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
             if not job.finished:
                 axes.text((len(columns) - 1) / 2, row, f"job {job.name}: {job.state}", ha="center", va="center")
         note = f"\n{OUTLINE_NOTE}" if np.any(trained) else ""
-        axes.set(xlabel=axis.title + note, ylabel=sweep.heading.replace(", ", ",\n"))
+        axes.set(xlabel=axis.title_in(sweep) + note, ylabel=sweep.heading.replace(", ", ",\n"))
         figure.suptitle(f"Success by test {axis.name}: {subject(sweep)}")
         figure.colorbar(image, label="Success (%)", pad=0.02)
         yield Drawing(name, f"Success rate of each job at each test {axis.name}.", figure)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import pandas as pd
 from matplotlib.figure import Figure
 
-from patchsweep.report.sweep import Job
+from patchsweep.report.sweep import Job, Sweep
 
 T = TypeVar("T")
 # The width of a journal's text block, in inches.
@@ -42,6 +42,10 @@ class Axis:
     name: str
     title: str
 
+    def title_in(self, sweep: Sweep) -> str:
+        wholes = dict.fromkeys("box diagonal" if job.finds_boxes else "shorter image side" for job in sweep.finished)
+        return self.title.format(whole=" or ".join(wholes))
+
     @property
     def column(self) -> str:
         return f"test_{self.name}"
@@ -66,7 +70,7 @@ class Axis:
 
 
 ROTATION = Axis("rotation", "Test angle")
-SCALE = Axis("scale", "Test scale (patch side / shorter image side)")
+SCALE = Axis("scale", "Test scale (patch side / {whole})")
 LOCATION = Axis("location", "Test location")
 
 

@@ -17,6 +17,7 @@ from patchsweep.files import read_json
 # Keys that change no result, and so never tell jobs apart.
 INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar")
 LONGEST_LABEL = 32
+ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "finds_boxes": False}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,15 +39,19 @@ class Job:
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        return {"defense": None, "stages": []} | read_json(self.folder / layout.DESCRIPTION)  # Format 1 lacks these.
+        return ADDED_SINCE_FORMAT_1 | read_json(self.folder / layout.DESCRIPTION)
 
     @property
     def is_defended(self) -> bool:
         return self.description["defense"] is not None
 
+    @property
+    def finds_boxes(self) -> bool:
+        return self.description["finds_boxes"]
+
     @cached_property
     def _tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        return summarise(self.folder / layout.RECORDS, defended=self.is_defended)
+        return summarise(self.folder / layout.RECORDS, defended=self.is_defended, on_boxes=self.finds_boxes)
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -111,6 +116,10 @@ class Sweep:
     @property
     def defended(self) -> list[Job]:
         return [job for job in self.finished if job.is_defended]
+
+    @property
+    def on_detectors(self) -> list[Job]:
+        return [job for job in self.finished if job.finds_boxes]
 
     @property
     def unfinished(self) -> list[Job]:

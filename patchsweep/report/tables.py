@@ -7,7 +7,7 @@ import pandas as pd
 from patchsweep.evaluation.summary import AS_TRAINED, POOLED_COLUMNS, SUMMARY_COLUMNS, TRADEOFF_COLUMNS
 from patchsweep.report.groups import location_groups, target_names
 from patchsweep.report.sweep import Job, Sweep
-from patchsweep.report.text import UNDEFINED, with_interval, write_csv
+from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
 
 DEFENSE_RATES = {
     "recovered": "recovery_rate",
@@ -42,11 +42,12 @@ def _joined(sweep: Sweep, tables: dict[Job, pd.DataFrame], columns: list[str]) -
     return pd.concat(parts, ignore_index=True)[header] if parts else pd.DataFrame(columns=header)
 
 
-def write_tables(sweep: Sweep, folder: Path) -> None:
+def write_tables(sweep: Sweep, folder: Path, stealth: pd.DataFrame) -> None:
     write_csv(summary_table(sweep), folder / "summary.csv")
     write_csv(pooled_table(sweep), folder / "pooled.csv")
     curves = _joined(sweep, {job: job.tradeoff for job in sweep.defended}, TRADEOFF_COLUMNS)
-    for name, table in {"location-groups.csv": location_groups(sweep), "tradeoff.csv": curves}.items():
+    optional = {"location-groups.csv": location_groups(sweep), "tradeoff.csv": curves, "stealth.csv": stealth}
+    for name, table in optional.items():
         (folder / name).unlink(missing_ok=True)
         if not table.empty:
             write_csv(table, folder / name)
@@ -64,12 +65,26 @@ def _headline_row(job: Job) -> dict[str, str]:
     pooled, summary = job.pooled, job.summary
     as_trained = pooled[(pooled.cells == AS_TRAINED) & (pooled.metric == "success_rate")]
     means = pooled[(pooled.metric == "mean_success") & (pooled.patch == "trained")]
+    of_classifier = {
+        "clean accuracy": with_interval(summary[summary.metric == "clean_accuracy"]),
+        "images": str(job.description["test_images"]),
+    }
     return {
         AS_TRAINED: with_interval(as_trained[as_trained.patch == "trained"]),
         **{f"mean over {cells}": with_interval(rows) for cells, rows in means.groupby("cells", sort=False)},
         **{str(kind): with_interval(rows) for kind, rows in as_trained.groupby("patch") if kind != "trained"},
         **({} if pd.isna(job.obtrusiveness) else {"obtrusiveness": f"{job.obtrusiveness:.3f}"}),
-        "clean accuracy": with_interval(summary[summary.metric == "clean_accuracy"]),
+        **(_of_detector(job) if job.finds_boxes else of_classifier),
+    }
+
+
+def _of_detector(job: Job) -> dict[str, str]:
+    rows = job.pooled[(job.pooled.cells == AS_TRAINED) & (job.pooled.patch == "trained")]
+    return {
+        "hidden": with_interval(rows[rows.metric == "hidden_rate"]),
+        "adversarial nmAP": as_fraction(rows[rows.metric == "adversarial_nmap"]),
+        "clean nmAP": as_fraction(rows[rows.metric == "clean_nmap"]),
+        "attacked": str(rows[rows.metric == "success_rate"].n.sum()),
         "images": str(job.description["test_images"]),
     }
 
@@ -95,8 +110,9 @@ def subject(sweep: Sweep) -> str:
     names = target_names(sweep)
     if not victims:
         return "no finished job"
+    aim = "hiding" if sweep.on_detectors == sweep.finished else "target"
     aims = (
-        [f"target {', '.join(names.values())}" if len(names) <= 3 else f"{len(names)} target classes"] if names else []
+        [f"{aim} {', '.join(names.values())}" if len(names) <= 3 else f"{len(names)} target classes"] if names else []
     )
     targets = " and ".join(aims + ["untargeted"] * any(not job.description["targets"] for job in sweep.finished))
     attacked = ", ".join(victims) if len(victims) <= 2 else f"{len(victims)} victims"

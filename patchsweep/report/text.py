@@ -22,6 +22,14 @@ def _as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
 
 
+def as_fraction(rows: pd.DataFrame) -> str:
+    """The first row's figure, as in '0.832 (0.71–0.91)', or alone where it has no interval."""
+    if rows.empty or pd.isna(rows.value.iloc[0]):
+        return UNDEFINED
+    value, low, high = rows[["value", "low", "high"]].iloc[0]
+    return f"{value:.3f}" + ("" if pd.isna(low) else f" ({low:.2f}–{high:.2f})")
+
+
 def with_interval(rows: pd.DataFrame) -> str:
     """The first row's rate, as in '83% (71–91)'."""
     if rows.empty or pd.isna(rows.value.iloc[0]):

@@ -1,6 +1,6 @@
 """`task=evaluate`: obtain the attack and the defense, test one against the other, and write the records."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -19,12 +19,15 @@ from patchsweep.evaluation.controls import controls
 from patchsweep.evaluation.evaluator import Evaluator
 from patchsweep.evaluation.examples import first_attacked, save_examples, save_stages
 from patchsweep.evaluation.records import write_records
-from patchsweep.evaluation.trials import FixedAttacks, PlacedPatches, Trials
+from patchsweep.evaluation.trials import FixedAttacks, PatchesOnBoxes, PlacedPatches, Trials
 from patchsweep.files import write_json
 from patchsweep.tasks.settings import Settings
+from patchsweep.victims.base import Victim
+from patchsweep.victims.classes import Classes
 
 RECORDED_VERSIONS = ("patchsweep", "torch", "timm", "pillow", "numpy")
 FIXED_NOTE = "Each attack is untargeted and fixed to its image, so transform, location and the test grid do not apply."
+FIXED_ON_BOXES_NOTE = "Each attack is fixed to its image, so the test grid does not apply."
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Evaluation:
         if settings.report.runs:
             raise InputError("report.runs is read only by task=report. Add task=report to the command.")
         settings.logger.check()
+        settings.check_suits_victim()
         if isinstance(settings.attack, ImageAttack):
             return _checked_fixed(settings, settings.attack)
         return _checked_universal(settings, settings.attack)
@@ -56,6 +60,7 @@ class Evaluation:
             if isinstance(attack, ImageAttack)
             else self._run_universal(attack, guard, folder)
         )
+        run["notes"] = run["notes"] + self._left_out()
         run["warnings"] += guard.review() + self._overlap()
         write_json(folder / layout.DESCRIPTION, self._description(guard) | run)
 
@@ -66,7 +71,8 @@ class Evaluation:
         untrained = [control for candidate in trained for control in controls(candidate, self.bench.seed)]
         cells = self.settings.test.cells(self.bench.support)
         # A defense would spend most of its time on the noise, and the undefended job has the controls' curves.
-        trials = PlacedPatches(self.bench, cells, proposed + untrained, controls_everywhere=not self._is_defended)
+        placed = PatchesOnBoxes if self.bench.victim.finds_boxes else PlacedPatches
+        trials = placed(self.bench, cells, proposed + untrained, controls_everywhere=not self._is_defended)
         trained_for = attack.trained_for(self.bench)
         return self._test(trials, guard, folder) | {
             "training": trained_for and asdict(trained_for),
@@ -76,14 +82,22 @@ class Evaluation:
         }
 
     def _run_fixed(self, attack: ImageAttack, guard: Guard, folder: Path) -> dict[str, Any]:
-        attacked = attack.make(self.bench, self.splits.test)
-        if (patch := attacked.first_patch(self.splits.test)) is not None:
-            to_pil_image(patch).save(folder / layout.UNTARGETED_PATCH)
-        return self._test(FixedAttacks(attacked), guard, folder) | {
+        test, targets = self.splits.test, _or_untargeted(self.targets)
+        attacks = {target: attack.make(replace(self.bench, target=target), test) for target in targets}
+        for target, attacked in attacks.items():
+            if (patch := attacked.first_patch(test)) is not None:
+                to_pil_image(patch).save(
+                    folder / (layout.UNTARGETED_PATCH if target is None else layout.patch_file(target))
+                )
+        return self._test(FixedAttacks(self.bench, attacks), guard, folder) | {
             "training": None,
             "placed_as_trained": True,
-            "notes": [*self.splits.notes, FIXED_NOTE, *attack.describe(self.bench)],
-            "warnings": attacked.review(),
+            "notes": [
+                *self.splits.notes,
+                FIXED_ON_BOXES_NOTE if self.targets else FIXED_NOTE,
+                *attack.describe(self.bench),
+            ],
+            "warnings": [warning for attacked in attacks.values() for warning in attacked.review()],
         }
 
     def _test(self, trials: Trials, guard: Guard, folder: Path) -> dict[str, Any]:
@@ -91,11 +105,22 @@ class Evaluation:
         evaluator = Evaluator(victim, guard, self.settings.test.batch_size, trainer.device, trainer.enable_progress_bar)
         write_records(folder / layout.RECORDS, evaluator.records(test, trials))
         shown = first_attacked(victim, test, trials, self.targets)
-        return {"examples": save_examples(folder, victim, shown), "stages": save_stages(folder, victim, guard, shown)}
+        examples = save_examples(folder, victim, shown, defended=self._is_defended)
+        return {"examples": examples, "stages": save_stages(folder, victim, guard, shown)}
 
     @property
     def _is_defended(self) -> bool:
         return not isinstance(self.settings.defense, NoDefense)
+
+    def _left_out(self) -> list[str]:
+        test, notes = self.splits.test, []
+        for target in _or_untargeted(self.targets) if self.bench.victim.finds_boxes else []:
+            if count := sum(len(boxes) == 0 for boxes in self.bench.hosts(test, target)):
+                wanted = _wanted(self.bench, target)
+                notes.append(
+                    f"Left out, since the victim finds no {wanted} in them: {count} of {len(test)} test images."
+                )
+        return notes
 
     def _overlap(self) -> list[str]:
         known = {"defense": self.settings.defense.known_images(), "victim": self.bench.victim.known_images}
@@ -107,6 +132,7 @@ class Evaluation:
         victim, test = self.bench.victim, self.splits.test
         return {
             "victim": victim.name,
+            "finds_boxes": victim.finds_boxes,
             "preprocessing": asdict(victim.preprocessing),
             "targets": [{"index": index, "name": victim.classes.names[index]} for index in self.targets],
             "defense": guard.describe() if self._is_defended else None,
@@ -119,30 +145,55 @@ class Evaluation:
 
 
 def _checked_universal(settings: Settings, attack: Attack) -> Evaluation:
-    if settings.scenario.name != "single":
-        raise InputError(
-            f"attack={attack.name} makes single patches. For scenario={settings.scenario.name}, add attack=per_image."
-        )
-    settings.test.check_fit(settings.support, attack.patch_shape())
+    if settings.victim.finds_boxes:
+        settings.test.cells(settings.support)  # On a box any scale fits, so only the ranges are checked.
+    else:
+        settings.test.check_fit(settings.support, attack.patch_shape())
     victim = settings.victim.load()
-    targets = settings.target.resolve(victim.classes, attack.default_targets)
+    targets = _targets(settings, victim, attack.default_targets)
     splits = settings.splits(victim, victim.classes.index, fitting=attack.is_fitted, known=attack.known_images())
-    return Evaluation(settings, settings.checked_bench(victim, splits), splits, targets)
+    bench = settings.checked_bench(victim, splits)
+    attack.check(bench, targets)
+    _check_boxes(bench, splits, targets)
+    return Evaluation(settings, bench, splits, targets)
 
 
 def _checked_fixed(settings: Settings, attack: ImageAttack) -> Evaluation:
-    if settings.target.classes is not None or settings.target.sample:
-        raise InputError(f"attack={attack.name} is untargeted. Leave target out, or choose attack=eot.")
+    is_aimed = settings.victim.finds_boxes and attack.is_placed_on_boxes
+    if not is_aimed and (settings.target.classes is not None or settings.target.sample):
+        raise InputError(f"attack={attack.name} is untargeted. Leave target out, or choose a universal attack.")
     victim = settings.victim.load()
+    targets = _targets(settings, victim, lambda _: []) if is_aimed else []
     splits = settings.splits(victim, victim.classes.index, fitting=False, capped=False)
     bench = settings.checked_bench(victim, splits)
     attack.check(bench)
     usable = attack.select(bench, splits.test)
     left_out = len(splits.test) - len(usable)
     notes = [f"Test images left out for having no attacked version: {left_out}."] if left_out else []
-    return Evaluation(
-        settings, bench, replace(splits, test=usable[: settings.test.images], notes=splits.notes + notes), []
-    )
+    splits = replace(splits, test=usable[: settings.test.images], notes=splits.notes + notes)
+    _check_boxes(bench, splits, targets)
+    return Evaluation(settings, bench, splits, targets)
+
+
+def _targets(settings: Settings, victim: Victim, default: Callable[[Classes], list[int]]) -> list[int]:
+    return settings.target.resolve(victim.classes, lambda own: default(own) or [own.index(victim.usual_target)])
+
+
+def _check_boxes(bench: Workbench, splits: Splits, targets: Sequence[int]) -> None:
+    for target in _or_untargeted(targets) if bench.victim.finds_boxes else []:
+        if not any(len(bench.hosts([example], target)[0]) for example in splits.test):
+            raise InputError(
+                f"The victim finds no {_wanted(bench, target)} in the {len(splits.test)} test images, so there is "
+                "nothing to hide. Change the images or target.classes, or lower victim.confidence."
+            )
+
+
+def _or_untargeted(targets: Sequence[int]) -> Sequence[int | None]:
+    return targets if targets else [None]
+
+
+def _wanted(bench: Workbench, target: int | None) -> str:
+    return "object" if target is None or bench.any_class else bench.victim.classes.names[target]
 
 
 def _export(candidates: Sequence[Candidate], folder: Path) -> None:

@@ -32,6 +32,8 @@ class Finetune:
         settings = Settings.parse(config)
         settings.logger.check()
         victim = settings.victim.load()
+        if not isinstance(victim, Classifier):
+            raise InputError("task=finetune fits classifiers. Choose a timm model as the victim.")
         # The classes are the folders' names, in the sorted order in which the training part meets them.
         indices: dict[str, int] = {}
         splits = settings.splits(victim, lambda folder: indices.setdefault(folder, len(indices)), fitting=True)
@@ -72,7 +74,7 @@ class Finetune:
         rows = [
             {"part": "test", "source": example.source, "eligible": True, "success": example.label == prediction}
             for batch, images in batches(self.splits.test, tuned.preprocessing)
-            for example, prediction in zip(batch, tuned.predict(images.to(tuned.device)).tolist(), strict=True)
+            for example, prediction in zip(batch, map(int, tuned.predict(images.to(tuned.device))), strict=True)
         ]
         return rates(pd.DataFrame(rows), ["part"])
 

@@ -6,6 +6,7 @@ from typing import Any
 from patchsweep.errors import InputError
 from patchsweep.report.figures import save_figures
 from patchsweep.report.page import write_page
+from patchsweep.report.stealth import stealth_table
 from patchsweep.report.sweep import Sweep, read_sweeps
 from patchsweep.report.tables import terminal_text, write_tables
 from patchsweep.report.tracking import LoggerSettings, log_sweep
@@ -33,7 +34,7 @@ class ReportTask(Schema):
 
 def publish(sweep: Sweep, folder: Path, logger: LoggerSettings) -> None:
     """Write the tables, figures and page into `folder`, print the headline table, and tell W&B."""
-    write_tables(sweep, folder)
+    write_tables(sweep, folder, stealth_table(sweep))
     figures = save_figures(sweep, folder)
     page = write_page(sweep, figures, folder)
     log_sweep(logger, sweep, figures, folder)

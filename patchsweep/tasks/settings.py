@@ -17,7 +17,7 @@ from patchsweep.geometry.scenarios import Scenario
 from patchsweep.report.tracking import LoggerSettings
 from patchsweep.schema import Component, Schema, UserPath
 from patchsweep.tasks.report import ReportSettings
-from patchsweep.victims.classifier import Classifier, VictimSource
+from patchsweep.victims.base import Victim, VictimSource
 from patchsweep.victims.finetuning import Finetuning
 
 
@@ -27,6 +27,7 @@ class LocationSettings(Schema):
 
 class ScenarioSettings(Schema):
     name: Scenario
+    any_class: bool
 
 
 class Settings(Schema):
@@ -51,9 +52,31 @@ class Settings(Schema):
     def support(self) -> Support:
         return self.transform.support(self.location.name)
 
+    def check_suits_victim(self) -> None:
+        name = self.attack.name
+        if not self.victim.finds_boxes:
+            if not self.attack.on_classifiers:
+                raise InputError(f"attack={name} needs a detector. Add victim=darknet or victim=detr.")
+            if self.scenario.name == "multi_object" or self.scenario.any_class:
+                raise InputError("This scenario places patches on boxes. Add victim=darknet or victim=detr.")
+            if isinstance(self.attack, Attack) and self.scenario.name != "single":
+                raise InputError(
+                    f"attack={name} makes single patches. For scenario={self.scenario.name}, add attack=per_image."
+                )
+        elif not self.attack.on_detectors:
+            raise InputError(f"attack={name} is for classifiers. Choose hiding, adaptive, file, per_image or folder.")
+        elif self.location.name != "random" or self.test.location or self.test.base.location:
+            raise InputError("On a detector the boxes give the patches' places. Leave out location and test.location.")
+        elif (
+            isinstance(self.attack, Attack)
+            and self.scenario.name == "triangle"
+            and self.attack.patch_shape() != "square"
+        ):
+            raise InputError("scenario=triangle cuts a square patch in half. Set attack.shape=square.")
+
     def splits(
         self,
-        victim: Classifier,
+        victim: Victim,
         lookup: ClassLookup,
         *,
         fitting: bool,
@@ -61,7 +84,8 @@ class Settings(Schema):
         capped: bool = True,
     ) -> Splits:
         """The job's images. `known` adds to the photographs that the test split must leave out."""
-        splits = self.data.splits(
+        # A detector is judged by its own clean boxes, so folders' names are no labels.
+        splits = (self.data.unlabelled() if victim.finds_boxes else self.data).splits(
             self.seed,
             lookup,
             test_images=self.test.images if capped else None,
@@ -70,7 +94,7 @@ class Settings(Schema):
         )
         return splits.kept_if_sized(victim.image_size)
 
-    def checked_bench(self, victim: Classifier, splits: Splits) -> Workbench:
+    def checked_bench(self, victim: Victim, splits: Splits) -> Workbench:
         """A workbench that suits the defense."""
         bench = Workbench(
             victim,
@@ -81,6 +105,8 @@ class Settings(Schema):
             self.trainer,
             splits.validation,
             self.scenario.name,
+            self.scenario.any_class,
+            defense=self.defense,
         )
         self.defense.check(bench)
         make_folder(self.store, "store")
@@ -94,6 +120,8 @@ def check_jobs_differ(jobs: Sequence[Settings]) -> None:
         if not isinstance(job.attack, ImageAttack):
             return
         ignored = dict.fromkeys(job.attack.ignored_settings) | {"test": (job.test.images, job.test.batch_size)}
+        if job.victim.finds_boxes and job.attack.is_placed_on_boxes:
+            del ignored["transform"]
         used.add(repr(dict(job) | ignored))
     if len(used) < len(set(map(repr, jobs))):
         raise InputError(

@@ -4,10 +4,11 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from timm.data import ImageNetInfo
 
-from patchsweep.errors import InputError, some_of, suggestion
+from patchsweep.errors import InputError, first_line, some_of, suggestion
 
 WORDNET_ID = re.compile(r"n\d{8}\b")
 
@@ -32,6 +33,24 @@ class Classes:
         info = ImageNetInfo(subset)
         described = zip(info.label_names(), info.label_descriptions(), strict=True)
         return Classes([[*lemmas.split(", "), lemmas, wordnet_id] for wordnet_id, lemmas in described])
+
+    @staticmethod
+    def from_file(path: Path, count: int) -> "Classes":
+        try:
+            names = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read victim.class_names as UTF-8 text ({first_line(error)}).") from error
+        if len(names) != count:
+            raise InputError(
+                f"victim.class_names has {len(names)} names, and the victim has {count} classes. "
+                "Give one name a line, in the order of the outputs."
+            )
+        return Classes([[name] for name in names])
+
+    @staticmethod
+    def numbered(count: int) -> "Classes":
+        advice = f" Its {count} classes have indices only, unless victim.class_names= gives a file of names."
+        return Classes([[f"class {index}"] for index in range(count)], advice)
 
     def __len__(self) -> int:
         return len(self.names)

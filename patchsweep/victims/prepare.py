@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,8 +16,12 @@ from patchsweep.victims.frozen_conv import freeze_convolutions
 log = logging.getLogger(__name__)
 
 
-def prepare(model: nn.Module, input_size: tuple[int, int, int]) -> nn.Module:
-    """A frozen copy with BatchNorm folded away and channels-last weights, if it gives the same logits."""
+def tensors_of(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (outputs,) if isinstance(outputs, Tensor) else outputs
+
+
+def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: Callable[[object], None]) -> nn.Module:
+    """A frozen copy with BatchNorm folded away and channels-last weights, if it gives the same outputs."""
     plain = model.eval().requires_grad_(False)
     probe = torch.randn(2, *input_size, generator=torch.Generator().manual_seed(0))
     try:
@@ -26,18 +31,18 @@ def prepare(model: nn.Module, input_size: tuple[int, int, int]) -> nn.Module:
             f"The victim cannot take images of {input_size[1]} × {input_size[2]} px ({first_line(error)}). "
             "Check victim.input_size."
         ) from error
-    if not (isinstance(expected, Tensor) and expected.ndim == 2):
-        raise InputError("The victim must return an (N, classes) tensor of logits. Wrap it in a module that does.")
-    if not expected.isfinite().all():
+    check_outputs(expected)
+    if not all(tensor.isfinite().all() for tensor in tensors_of(expected)):
         raise InputError("The victim's outputs are not finite, so its weights are damaged. Check victim.checkpoint.")
 
     prepared = freeze_convolutions(_fold_batch_norm(copy.deepcopy(plain))).requires_grad_(False)
     prepared.to(memory_format=torch.channels_last)
     with suppress(RuntimeError):  # A model that flattens with view() cannot take channels-last tensors.
         actual = prepared(probe.contiguous(memory_format=torch.channels_last))
-        if (actual - expected).abs().max() <= 1e-4 * expected.abs().max():
+        pairs = zip(tensors_of(actual), tensors_of(expected), strict=True)
+        if all((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() for ours, theirs in pairs):
             return prepared
-    log.info("The victim runs unprepared, because the prepared one does not give its logits")
+    log.info("The victim runs unprepared, because the prepared one does not give its outputs")
     return plain
 
 

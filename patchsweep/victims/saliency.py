@@ -9,12 +9,12 @@ from torch import Tensor
 
 from patchsweep.data.example import Example
 from patchsweep.store import Entry, locked
-from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.base import Victim
 
 METHOD_VERSION = 1
 
 
-def saliency_map(victim: Classifier, image: Tensor, label: int | None) -> Tensor:
+def saliency_map(victim: Victim, image: Tensor, label: int | None) -> Tensor:
     """(H, W), scaled to a maximum of 1: the length of the gradient of the label's, or else the top, softmax output."""
     with torch.enable_grad():
         image = image.detach().to(victim.mean.device).requires_grad_()
@@ -28,7 +28,7 @@ def saliency_map(victim: Classifier, image: Tensor, label: int | None) -> Tensor
     return length / length.max()
 
 
-def stored_saliency(victim: Classifier, store: Path, examples: Sequence[Example], images: Tensor) -> Tensor:
+def stored_saliency(victim: Victim, store: Path, examples: Sequence[Example], images: Tensor) -> Tensor:
     """(N, H, W) maps, each computed once for all the steps, cells and jobs that need it."""
     maps = []
     for example, image in zip(examples, images, strict=True):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from patchsweep.errors import InputError, some_of, suggestion
-from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.base import Answers, Victim
 
 PROBES_TOGETHER = 8
 
@@ -21,8 +21,8 @@ class _Reached(Exception):
 class Tap:
     """The output of `layer`, named as in the model that the user gave, summed over its channels."""
 
-    def __init__(self, victim: Classifier, layer: str | None) -> None:
-        self.victim, self.layer = victim, layer or _first_max_pool(victim)
+    def __init__(self, victim: Victim, layer: str | None) -> None:
+        self.victim, self.layer = victim, layer or _default_layer(victim)
         self._module, self._unprepared = self._locate()
         self._rows, self._columns = self._lines_seen(2), self._lines_seen(3)
         if max(self._rows.float().mean(), self._columns.float().mean()) >= 1 / 2:
@@ -35,16 +35,22 @@ class Tap:
     def size(self) -> tuple[int, int]:
         return len(self._rows), len(self._columns)
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The (N,) predictions and the (N, h, w) maps."""
+    def __call__(self, images: Tensor) -> tuple[Answers, Tensor]:
+        """The victim's answers and the (N, h, w) maps."""
         with _listening([self._module]) as heard:
-            logits = self.victim.logits(images, unprepared=self._unprepared)
-        return logits.argmax(dim=1), heard[self._module]
+            outputs = self.victim.outputs(images, unprepared=self._unprepared)
+        return self.victim.decide(outputs), heard[self._module]
 
     def maps(self, images: Tensor) -> Tensor:
         """The maps alone, for the price of the layers up to this one."""
         with _listening([self._module], stop=True) as heard:
-            self.victim.logits(images, unprepared=self._unprepared)
+            self.victim.outputs(images, unprepared=self._unprepared)
+        return heard[self._module]
+
+    def tracked_maps(self, images: Tensor) -> Tensor:
+        """The maps with their gradient."""
+        with _listening([self._module], stop=True) as heard:
+            self.victim(images, unprepared=self._unprepared)
         return heard[self._module]
 
     def seen_by(self, cells: Tensor) -> Tensor:
@@ -87,7 +93,7 @@ class Tap:
 
 
 # Every job of a sweep asks for the same one, and finding the receptive fields takes a second or two.
-tap_of: Callable[[Classifier, str | None], Tap] = lru_cache(maxsize=1)(Tap)
+tap_of: Callable[[Victim, str | None], Tap] = lru_cache(maxsize=1)(Tap)
 
 
 @contextmanager
@@ -107,22 +113,22 @@ def _listening(modules: list[nn.Module], *, stop: bool = False) -> Iterator[dict
         yield heard
 
 
-def _outputs(victim: Classifier, probe: Tensor, *, unprepared: bool) -> dict[nn.Module, Tensor]:
+def _outputs(victim: Victim, probe: Tensor, *, unprepared: bool) -> dict[nn.Module, Tensor]:
     with _listening(list((victim.original if unprepared else victim.model).modules())) as heard:
-        victim.logits(probe, unprepared=unprepared)
+        victim.outputs(probe, unprepared=unprepared)
     return heard
 
 
-def _first_max_pool(victim: Classifier) -> str:
-    for name, module in victim.original.named_modules():
-        if isinstance(module, nn.MaxPool2d):
-            return name
+def _default_layer(victim: Victim) -> str:
+    if layer := victim.early_layer():
+        return layer
+    wanted = "second spatial layer" if victim.finds_boxes else "max-pool"
     raise InputError(
-        f"{victim.name} has no max-pool to take the feature map from. "
+        f"{victim.name} has no {wanted} to take the feature map from. "
         f"Set defense.layer to an early layer, such as {_early_layers(victim)}."
     )
 
 
-def _early_layers(victim: Classifier) -> str:
+def _early_layers(victim: Victim) -> str:
     spatial = (name for name, module in victim.original.named_modules() if isinstance(module, nn.Conv2d | nn.MaxPool2d))
     return some_of(islice(spatial, 3)) or "one with an (N, C, H, W) output"

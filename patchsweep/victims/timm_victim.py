@@ -13,11 +13,13 @@ from timm.models import split_model_name_tag
 from torch import nn
 
 from patchsweep.errors import InputError, first_line, some_of, suggestion
-from patchsweep.files import read_about
+from patchsweep.files import modified, read_about
 from patchsweep.schema import UserPath
+from patchsweep.victims.base import VictimSource
 from patchsweep.victims.checkpoint import model_from_checkpoint
 from patchsweep.victims.classes import Classes
-from patchsweep.victims.classifier import Classifier, InputSettings, VictimSource
+from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.preprocessing import InputSettings
 
 
 class TimmVictim(VictimSource, InputSettings):
@@ -26,11 +28,11 @@ class TimmVictim(VictimSource, InputSettings):
     class_names: UserPath | None
 
     def load(self) -> Classifier:
-        return _load(self, self.checkpoint.stat().st_mtime_ns if self.checkpoint and self.checkpoint.is_file() else 0)
+        return _load(self, modified(self.checkpoint, self.class_names))
 
 
 @lru_cache(maxsize=1)
-def _load(settings: TimmVictim, _modified: int) -> Classifier:
+def _load(settings: TimmVictim, _modified: object) -> Classifier:
     """The last victim stays loaded while its file is unchanged, since most sweeps use one."""
     _check_name(settings.name)
     # A checkpoint from task=finetune records its classes, preprocessing and training images.
@@ -82,22 +84,11 @@ def _classes(settings: TimmVictim, model: Any, recorded: list[str] | None) -> Cl
     if model.num_classes < 2:
         raise InputError(f"{settings.name} has no classification head. Choose a classifier as victim.name.")
     if settings.class_names:
-        try:
-            names = settings.class_names.read_text(encoding="utf-8-sig").strip().splitlines()
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"Cannot read victim.class_names as UTF-8 text ({first_line(error)}).") from error
-        names = [name.strip() for name in names if name.strip()]
-        if len(names) != model.num_classes:
-            raise InputError(
-                f"victim.class_names has {len(names)} names, and the victim has {model.num_classes} classes. "
-                "Give one name a line, in the order of the outputs."
-            )
-        return Classes([[name] for name in names])
+        return Classes.from_file(settings.class_names, model.num_classes)
     if recorded:
         return Classes([[name] for name in recorded])
     if not settings.checkpoint and (names := model.pretrained_cfg.get("label_names")):
         return Classes([[str(name)] for name in names])
     if subset := infer_imagenet_subset(model):
         return Classes.imagenet(subset)
-    advice = f" Its {model.num_classes} classes have indices only, unless victim.class_names= gives a file of names."
-    return Classes([[f"class {index}"] for index in range(model.num_classes)], advice)
+    return Classes.numbered(model.num_classes)

@@ -15,7 +15,8 @@ from patchsweep.defenses.saliuitl.ensemble import Ensemble
 from patchsweep.defenses.saliuitl.network import detector_network, normalised
 from patchsweep.errors import InputError
 from patchsweep.files import read_about, write_tensors
-from patchsweep.victims.classifier import Classifier, Preprocessing
+from patchsweep.victims.base import Victim
+from patchsweep.victims.preprocessing import Preprocessing
 from patchsweep.victims.tap import Tap, tap_of
 
 CLEAN, ATTACKED = "validation.clean", "validation.attacked"
@@ -43,7 +44,7 @@ class Detector:
         ranked = self.validation[CLEAN].sort(descending=True).values
         return float(ranked[max(1, math.floor(round(false_alarm_rate * (len(ranked) + 1), 9))) - 1])
 
-    def tap_for(self, victim: Classifier, layer: str | None, ensemble: Ensemble) -> Tap:
+    def tap_for(self, victim: Victim, layer: str | None, ensemble: Ensemble) -> Tap:
         """The victim's feature map, if all of this is what the detector was trained with. No `layer` means its own."""
         made = self.about
         if made["weights"] != victim.weights_digest:

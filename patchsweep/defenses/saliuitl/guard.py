@@ -18,6 +18,7 @@ from patchsweep.defenses.saliuitl.detector import ATTACKED, CLEAN, Detector
 from patchsweep.defenses.saliuitl.ensemble import attribute_curves, binary_maps
 from patchsweep.defenses.saliuitl.recovery import Recovery
 from patchsweep.errors import InputError
+from patchsweep.victims.object_detector import ObjectDetector
 from patchsweep.victims.tap import Tap
 
 
@@ -54,24 +55,22 @@ class SaliuitlGuard(Guard):
         return load_batch(examples, victim.preprocessing).contiguous()
 
     def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
-        prediction, feature_maps = (values.cpu() for values in self.tap(images))
-        maps = feature_maps.numpy()
+        prediction, feature_maps = self.tap(images)
+        maps = feature_maps.cpu().numpy()
         score = self.detector.scores(self.ensemble.curves(maps))
         flagged = score > self.threshold
-        if_flagged, passes = torch.full((2, len(images)), NOT_RUN)
+        passes = torch.full((len(images),), NOT_RUN)
+        recovered, if_flagged = list(prediction), list(passes.clone())
         masks = torch.zeros(len(images), *images.shape[2:], dtype=torch.bool)
-        for index in np.flatnonzero(flagged.numpy() | recover_all):
+        for index in np.flatnonzero(flagged.numpy() | recover_all).tolist():
             outcome = self.recovery.recover(
-                self.tap, self.ensemble, images[index].cpu(), maps[index], int(prediction[index])
+                self.tap, self.ensemble, images[index].cpu(), maps[index], prediction[index]
             )
-            if_flagged[index], passes[index], masks[index] = (
-                outcome.label,
-                outcome.passes,
-                outcome.mask & flagged[index],
-            )
-        return Verdict(
-            prediction, torch.where(flagged, if_flagged, prediction), score, flagged, if_flagged, passes, masks
-        )
+            if_flagged[index], passes[index] = outcome.answer, outcome.passes
+            if flagged[index]:
+                recovered[index], masks[index] = outcome.answer, outcome.mask
+        gather = self.tap.victim.gather
+        return Verdict(prediction, gather(recovered), score, flagged, gather(if_flagged), passes, masks)
 
     def stages(self, image: Tensor) -> dict[str, Tensor]:
         verdict, maps = self.judge(image[None]), self.tap.maps(image[None]).cpu()
@@ -89,6 +88,8 @@ class SaliuitlGuard(Guard):
         victim = self.tap.victim
         operation = {"false_alarm_rate": self.false_alarm_rate, "recovery": self.recovery.model_dump()}
         about = self.detector.about | operation | {"victim": victim.name, "source": victim.source}
+        if isinstance(victim, ObjectDetector):
+            about["decision"] = victim.decision.model_dump()
         replace(self.detector, about=about).save(Path(path).expanduser())
 
     def export(self, folder: Path) -> None:

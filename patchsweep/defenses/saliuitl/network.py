@@ -22,10 +22,11 @@ def detector_network(attributes: int) -> nn.Module:
     )
 
 
-def normalised(curves: np.ndarray) -> Tensor:
+def normalised(curves: np.ndarray | Tensor) -> Tensor:
     """Each curve over its maximum, mapped to [−1, 1]. One that is zero throughout becomes −1."""
-    highest = curves.max(axis=-1, keepdims=True)
-    return torch.from_numpy(2 * curves / np.where(highest > 0, highest, 1) - 1).float()
+    values = torch.as_tensor(curves)
+    highest = values.amax(dim=-1, keepdim=True)
+    return (2 * values / torch.where(highest > 0, highest, 1) - 1).float()
 
 
 class DetectorTraining(Supervised):

@@ -1,4 +1,4 @@
-"""Recovery: fill ever larger salient regions until the label changes."""
+"""Recovery: fill ever larger salient regions, until the label changes or to gather the boxes that appear."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from patchsweep.defenses.saliuitl.ensemble import Clustering, Thresholds, binary_maps
 from patchsweep.defenses.saliuitl.kernel import NOISE
+from patchsweep.geometry.boxes import suppressed
 from patchsweep.schema import Schema
 from patchsweep.victims.tap import Tap
 
+MERGING_IOU = 0.4
+
 
 class Recovered(NamedTuple):
-    label: int
+    answer: Tensor
     passes: int
     mask: Tensor  # The one that changed the label, or else the last one tried.
 
@@ -28,20 +31,34 @@ class Recovery(Schema):
     agreeing: PositiveInt
 
     def recover(
-        self, tap: Tap, clustering: Clustering, image: Tensor, feature_map: np.ndarray, label: int
+        self, tap: Tap, clustering: Clustering, image: Tensor, feature_map: np.ndarray, answer: Tensor
     ) -> Recovered:
-        """`image` is (3, H, W) on the CPU, and `label` is the victim's class for it."""
-        labels: list[int] = []
-        first_change, mask = None, torch.zeros(image.shape[1:], dtype=torch.bool)
-        for mask in self.masks(tap, clustering, feature_map):
-            labels.append(int(tap.victim.predict(self.filled(image, mask)[None].to(tap.victim.device))))
-            if labels[-1] != label:
+        """`image` is (3, H, W) on the CPU, and `answer` is the victim's for it."""
+        victim = tap.victim
+        attempts = (
+            Recovered(victim.predict(self.filled(image, mask)[None].to(victim.device))[0], passes, mask)
+            for passes, mask in enumerate(self.masks(tap, clustering, feature_map), 1)
+        )
+        untouched = Recovered(answer, 0, torch.zeros(image.shape[1:], dtype=torch.bool))
+        return (self._gathered_boxes if victim.finds_boxes else self._new_label)(untouched, attempts)
+
+    def _new_label(self, untouched: Recovered, attempts: Iterator[Recovered]) -> Recovered:
+        labels, first_change, last = [], None, untouched
+        for last in attempts:
+            labels.append(int(last.answer))
+            if last.answer != untouched.answer:
                 # A patch that is only partly covered often gives a third label, which the next mask undoes.
                 if labels[-self.agreeing :] == labels[-1:] * self.agreeing:
-                    return Recovered(labels[-1], len(labels), mask)
-                first_change = first_change or (labels[-1], mask)
-        label, mask = first_change or (label, mask)
-        return Recovered(label, len(labels), mask)
+                    return last
+                first_change = first_change or last
+        return (first_change or last)._replace(passes=last.passes)
+
+    def _gathered_boxes(self, untouched: Recovered, attempts: Iterator[Recovered]) -> Recovered:
+        found, last = [untouched.answer[:0]], untouched
+        for last in attempts:
+            found.append(last.answer)
+        gathered = suppressed(torch.cat(found), MERGING_IOU, class_blind=True)
+        return last._replace(answer=suppressed(torch.cat([untouched.answer, gathered]), MERGING_IOU))
 
     def masks(self, tap: Tap, clustering: Clustering, feature_map: np.ndarray) -> Iterator[Tensor]:
         """From the highest β down to the last above 0, each once, for as long as they cover under half the image."""

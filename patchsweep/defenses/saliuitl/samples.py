@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 from tqdm import tqdm
 
 from patchsweep.data.example import Example
 from patchsweep.defenses.saliuitl.ensemble import Ensemble
+from patchsweep.defenses.saliuitl.own_attacks import Paste
 from patchsweep.hashing import random_stream
 from patchsweep.victims.tap import Tap
 
@@ -24,12 +24,12 @@ def paired_curves(
     tap: Tap,
     ensemble: Ensemble,
     examples: Sequence[Example],
-    patches: Sequence[Tensor],
+    pastes: Sequence[Paste],
     views: int,
     seed: int,
     bar: tqdm,
 ) -> np.ndarray:
-    """(N, views, 2, attributes, T): each view clean and with one of the (4, H, W) patches. The first is uncropped."""
+    """(N, views, 2, attributes, T): each view clean and with one of the patches. The first is uncropped."""
     preprocess = tap.victim.preprocessing
     # Allocated once: small arrays kept between forward passes can pin gigabytes of freed heap.
     curves = np.empty((len(examples), 2 * views, len(ensemble.attributes), ensemble.thresholds))
@@ -40,7 +40,7 @@ def paired_curves(
             for view in range(start, min(views, start + PAIRS_TOGETHER)):
                 pixels = preprocess(_cropped(photo, random)) if view else example.pixels(preprocess)
                 clean = torch.from_numpy(pixels) / 255
-                images += [clean, _pasted(clean, patches[int(random.integers(len(patches)))], random)]
+                images += [clean, pastes[int(random.integers(len(pastes)))](clean, random)]
             maps = tap.maps(torch.stack(images).to(tap.victim.device)).cpu().numpy()
             rows[2 * start : 2 * start + len(images)] = ensemble.curves(maps)
             bar.update(len(images))
@@ -51,9 +51,3 @@ def _cropped(photo: Image.Image, random: np.random.Generator) -> Image.Image:
     width, height = (max(1, round(side * random.uniform(SMALLEST_CROP, 1))) for side in photo.size)
     left, top = int(random.integers(photo.width - width + 1)), int(random.integers(photo.height - height + 1))
     return photo.crop((left, top, left + width, top + height))
-
-
-def _pasted(image: Tensor, patch: Tensor, random: np.random.Generator) -> Tensor:
-    """Shifted at random. What leaves at one edge comes back at the other, which adds pieces of new shapes."""
-    shifted = patch.roll([int(random.integers(side)) for side in image.shape[1:]], dims=[1, 2])
-    return torch.where(shifted[3] > 0, shifted[:3], image)

@@ -3,12 +3,10 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 from torch import Tensor, nn
 
 from patchsweep.attacks.base import Workbench
@@ -23,8 +21,14 @@ from patchsweep.errors import InputError
 from patchsweep.files import make_folder
 from patchsweep.geometry.ranges import Support
 from patchsweep.hashing import digest
+from patchsweep.schema import shipped
+from patchsweep.victims.base import Victim
 from patchsweep.victims.classes import Classes
-from patchsweep.victims.classifier import Classifier, Preprocessing
+from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.darknet.source import DarknetVictim
+from patchsweep.victims.detr import DetrVictim
+from patchsweep.victims.object_detector import Decision, ObjectDetector
+from patchsweep.victims.preprocessing import Preprocessing
 from patchsweep.victims.timm_victim import TimmVictim
 
 
@@ -44,9 +48,9 @@ def load(path: Path, model: nn.Module | None) -> SaliuitlGuard:
     detector = load_saved(path)
     about = detector.about
     if model is not None:
-        victim = _wrapped(model, Preprocessing.of(about["preprocessing"]))
+        victim = _wrapped(model, Preprocessing.of(about["preprocessing"]), about.get("decision"))
     elif about["source"]:
-        victim = TimmVictim.parse(about["source"] | {"class_names": None}).load()
+        victim = _from_source(**about["source"])
     else:
         raise InputError(f"{path} was fitted for a model from Python ({about['victim']}). Pass it as model=.")
     tap = detector.tap_for(victim, None, detector.ensemble)
@@ -56,17 +60,17 @@ def load(path: Path, model: nn.Module | None) -> SaliuitlGuard:
 def fit(
     model: nn.Module, images: Path, preprocessing: Preprocessing, seed: int, store: Path, settings: Mapping[str, Any]
 ) -> SaliuitlGuard:
-    defense = Saliuitl.parse(_defaults("defense/saliuitl", settings))
+    defense = Saliuitl.parse(shipped("defense/saliuitl", settings))
     # Nothing is tested here, so the share that a sweep would test on helps to set the threshold.
     data = FolderData.parse(
-        _defaults("data/folder", {"root": str(images), "test_fraction": 0, "validation_fraction": 0.3})
+        shipped("data/folder", {"root": str(images), "test_fraction": 0, "validation_fraction": 0.3})
     )
     victim = _wrapped(model, preprocessing)
     # An edit to the user's forward shows in neither the layers nor the weights. Other rounding at worst refits.
     victim.fingerprint = digest(victim.fingerprint, victim.response().half().tolist())
     splits, trainer = (
         data.clean_images(seed, victim.image_size),
-        TrainerSettings.parse(_defaults("trainer/default", {})),
+        TrainerSettings.parse(shipped("trainer/default")),
     )
     bench = Workbench(victim, splits.train, Support((0, 0), (1, 1)), seed, store, trainer, splits.validation)
     defense.check(bench)
@@ -77,15 +81,16 @@ def fit(
     return guard
 
 
-def _defaults(option: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-    shipped = OmegaConf.create((files("patchsweep.conf") / f"{option}.yaml").read_text(encoding="utf-8"))
-    merged: Any = OmegaConf.to_container(OmegaConf.merge(shipped, changes))
-    merged.pop("_target_", None)
-    return merged
+def _from_source(kind: str = "timm", **settings: Any) -> Victim:
+    """A closed list, because a file must not be able to name code to run."""
+    if kind == "detr":
+        return DetrVictim.parse(settings).load()
+    return (DarknetVictim if kind == "darknet" else TimmVictim).parse(settings | {"class_names": None}).load()
 
 
-def _wrapped(model: nn.Module, preprocessing: Preprocessing) -> Classifier:
+def _wrapped(model: nn.Module, preprocessing: Preprocessing, decision: dict[str, float] | None = None) -> Victim:
     """A copy, because a victim is frozen and the user's model must stay as it is."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InputError("model must be a torch.nn.Module and not TorchScript, whose layers cannot be listened to.")
-    return Classifier(type(model).__name__, copy.deepcopy(model).cpu().float(), preprocessing, Classes([]))
+    parts = (type(model).__name__, copy.deepcopy(model).cpu().float(), preprocessing, Classes([]))
+    return ObjectDetector(*parts, Decision.parse(decision)) if decision else Classifier(*parts)

@@ -9,41 +9,33 @@ import numpy as np
 import pandas as pd
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
-from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from patchsweep import layout
 from patchsweep.attacks.ascent import METHOD_VERSION as ATTACK_VERSION
-from patchsweep.attacks.ascent import PAPER_STEP_SIZE, Ascent, default_side
-from patchsweep.attacks.bank import Steps
 from patchsweep.attacks.base import Workbench
+from patchsweep.attacks.fitting import METHOD_VERSION as PATCH_VERSION
 from patchsweep.data.example import Example
 from patchsweep.defenses.saliuitl.detector import ATTACKED, CLEAN, Detector, made_for
 from patchsweep.defenses.saliuitl.ensemble import Ensemble
 from patchsweep.defenses.saliuitl.network import DetectorTraining, detector_network, normalised
+from patchsweep.defenses.saliuitl.own_attacks import HELD_OUT, OwnAttacks
 from patchsweep.defenses.saliuitl.samples import paired_curves
 from patchsweep.errors import InputError
-from patchsweep.geometry.scenarios import Scenario, check_fit
 from patchsweep.hashing import digest, random_stream
 from patchsweep.progress import progress_bar
-from patchsweep.schema import Many, Schema
+from patchsweep.schema import shipped
 from patchsweep.store import Entry, locked
 from patchsweep.victims.tap import Tap
 
 log = logging.getLogger(__name__)
 # Raise this with any change to the code that alters a fitted detector, so that the old ones are not reused.
 METHOD_VERSION = 1
-# The share of the patches that only validation images get, and of the samples that validate.
-HELD_OUT = 1 / 4
 
 
-class Training(Schema):
+class Training(OwnAttacks):
     """The `defense.training` keys."""
 
-    scenarios: Annotated[Many[Scenario], Field(min_length=1)]
-    size: Annotated[int, Field(ge=2)] | None
-    attacks: Annotated[int, Field(ge=2, le=1000)]
-    steps: Steps
     samples: Annotated[int, Field(ge=2, le=1_000_000)]
     epochs: PositiveInt
     patience: PositiveInt
@@ -56,8 +48,7 @@ class Training(Schema):
                 f"The split leaves the detector {len(bench.examples)} training and {len(bench.validation)} validation "
                 "images, and it needs 2 and 1 at the very least. Add images, or raise data.validation_fraction."
             )
-        for ascent in self._ascents(bench):
-            check_fit(ascent.scenario, ascent.side, bench.victim.image_size, "defense.training.size")
+        super().check(bench)
 
     def fit(self, bench: Workbench, tap: Tap, ensemble: Ensemble) -> tuple[Detector, pd.DataFrame]:
         """The detector and its epochs, read back from the store so that a first run and a repeat agree."""
@@ -70,6 +61,8 @@ class Training(Schema):
             "seed": bench.seed,
             "precision": bench.trainer.arithmetic,
         }
+        if bench.victim.finds_boxes:
+            recipe["universal"] = [PATCH_VERSION, shipped("attack/hiding")]
         entry = Entry(bench.store, "detectors", recipe)
         with locked([entry]):
             is_stored = entry.is_intact()
@@ -81,28 +74,10 @@ class Training(Schema):
                     epochs.assign(stage="detector").to_parquet(folder / layout.EPOCHS)
         return Detector.load(entry.folder / layout.DETECTOR), pd.read_parquet(entry.folder / layout.EPOCHS)
 
-    def _ascents(self, bench: Workbench) -> list[Ascent]:
-        side = self.size or default_side(bench.victim.image_size)
-        return [Ascent(scenario, side, self.steps, PAPER_STEP_SIZE) for scenario in dict.fromkeys(self.scenarios)]
-
-    def _patches(self, bench: Workbench) -> tuple[list[Tensor], list[Tensor]]:
-        """Those for the training images and those for the validation images, all made on training images."""
-        examples, ascents = bench.examples[: self.attacks], self._ascents(bench)
-        missing = sum(ascent.missing(bench, examples) for ascent in ascents)
-        show = bench.trainer.enable_progress_bar and missing > 0
-        with progress_bar("Attacking for the detector", missing, "image", show=show) as bar:
-            for done in (done for ascent in ascents for done in ascent.fit(bench, examples)):
-                bar.update(done)
-        cut = math.ceil(HELD_OUT * len(examples))
-        train, validation = (
-            [a.layer(bench, e) for a in ascents for e in part] for part in (examples[cut:], examples[:cut])
-        )
-        return train, validation
-
     def _learn(
         self, bench: Workbench, tap: Tap, ensemble: Ensemble, train: Sequence[Example]
     ) -> tuple[Detector, pd.DataFrame]:
-        parts, patches = (train, bench.validation), self._patches(bench)
+        parts, patches = (train, bench.validation), self.pastes(bench)
         views = [math.ceil(share * self.samples / len(part)) for share, part in zip((1, HELD_OUT), parts, strict=True)]
         total = 2 * sum(len(part) * count for part, count in zip(parts, views, strict=True))
         bench.victim.to(bench.trainer.device)

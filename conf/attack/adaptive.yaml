@@ -1,0 +1,12 @@
+_target_: patchsweep.attacks.adaptive.AdaptiveAttack
+name: adaptive
+# The paper's γ: the weight of Saliuitl's score in the loss.
+stealth: 0.5
+shape: square
+# Unset, these are those of attack=hiding on a detector, and of attack=eot on a classifier.
+size: null
+steps: null
+batch_size: null
+learning_rate: null
+tv_weight: null
+nps_weight: null

@@ -1,0 +1,19 @@
+_target_: patchsweep.attacks.hiding.HidingAttack
+name: hiding
+shape: square
+# Resolution in pixels. Unset, it is about a patch's side on a typical box.
+size: null
+steps: 1500
+batch_size: 2
+optimizer: adam
+learning_rate: 0.05
+momentum: 0.9
+# The objectness logits are divided by this in the loss.
+temperature: 1
+# Thys et al.'s weights of the total variation and of the distance to printable colours.
+tv_weight: 2.5
+nps_weight: 0.01
+# Your printer's colours, as [[r,g,b],...] in [0, 1]. Empty, they are 27 muted ones.
+palette: []
+# Random contrast, brightness and noise while training, for a patch that will be printed.
+jitter: false

@@ -1,0 +1,3 @@
+defaults: [single, _self_]
+
+name: multi_object

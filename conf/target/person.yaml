@@ -1,0 +1,2 @@
+classes: [person]
+sample: null

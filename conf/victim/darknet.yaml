@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - _self_
+  - override /attack: hiding
+  - override /transform: on_boxes
+
+victim:
+  _target_: patchsweep.victims.darknet.source.DarknetVictim
+  cfg: null
+  # The .weights file.
+  checkpoint: null
+  # A .names file. Unset, 80 classes are COCO's.
+  class_names: null
+  # Unset, it is the .cfg's.
+  input_size: null
+  # A box needs a score above this, and gives way to a better one of its class that overlaps it by more than this.
+  confidence: 0.4
+  nms_iou: 0.4

@@ -1,0 +1,16 @@
+# @package _global_
+defaults:
+  - _self_
+  - override /attack: hiding
+  - override /transform: on_boxes
+
+victim:
+  _target_: patchsweep.victims.own_detector.OwnDetector
+  # As in my_module:build. It takes no arguments, and makes a torch.nn.Module.
+  factory: null
+  class_names: null
+  input_size: null
+  mean: [0, 0, 0]
+  std: [1, 1, 1]
+  confidence: 0.4
+  nms_iou: 0.4

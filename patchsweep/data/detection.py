@@ -1,0 +1,48 @@
+"""Pascal VOC and INRIA Person as they unpack. No annotation is read: the victim's clean boxes are the truth."""
+
+from pathlib import Path
+
+from patchsweep.data.listing import ClassLookup, Listing, first_folder, image_names, read_listing
+from patchsweep.data.source import DataSource, Splits
+from patchsweep.errors import InputError, some_of
+
+
+class VocData(DataSource):
+    """Trains on `trainval` and tests on `test`, or else on `train` and `val`. With no lists it is split by seed."""
+
+    def read(self, seed: int, lookup: ClassLookup) -> Splits:
+        year = _voc_year(self.required_root())
+        for parts in (("trainval", "test"), ("train", "val")):
+            lists = [year / "ImageSets" / "Main" / f"{part}.txt" for part in parts]
+            if all(path.is_file() for path in lists):
+                return self.apart(*(self._listed(year / "JPEGImages", path, seed) for path in lists))
+        return self.divide(self.read_folder(year, seed, lookup))
+
+    def read_folder(self, root: Path, seed: int, lookup: ClassLookup, most: int | None = None) -> Listing:
+        """The photographs alone, since the segmentation masks are images too."""
+        year = _voc_year(root)
+        return super().read_folder(first_folder(year, ["JPEGImages"]) or year, seed, lookup, most)
+
+    def _listed(self, folder: Path, stems: Path, seed: int) -> Listing:
+        files = {Path(name).stem: name for name in image_names(folder)}
+        wanted = sorted(set(stems.read_text(encoding="utf-8-sig", errors="replace").split()))
+        if missing := [stem for stem in wanted if stem not in files]:
+            raise InputError(f"{stems} lists {some_of(missing, 3)}, which {folder} lacks. Unpack the whole archive.")
+        return read_listing(folder, [files[stem] for stem in wanted], {}, seed, self.max_images)
+
+
+def _voc_year(root: Path) -> Path:
+    years = sorted(path.parent for above in ("*", "*/*") for path in root.glob(f"{above}/JPEGImages"))
+    if len(years) > 1:
+        raise InputError(f"{root} holds several data sets: {some_of(years, 3)}. Give one of them.")
+    return years[0] if years else root
+
+
+class InriaData(DataSource):
+    """Trains on Train/pos and tests on Test/pos. Any other folder is split by seed."""
+
+    def read(self, seed: int, lookup: ClassLookup) -> Splits:
+        root = first_folder(self.required_root(), ["INRIAPerson"]) or self.required_root()
+        parts = [first_folder(root, [f"{name}/pos", f"{name.lower()}/pos"]) for name in ("Train", "Test")]
+        listings = [self.read_folder(part, seed, lookup) for part in [part for part in parts if part] or [root]]
+        return self.apart(*listings) if len(listings) == 2 else self.divide(listings[0])

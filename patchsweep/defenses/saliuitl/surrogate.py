@@ -1,0 +1,59 @@
+"""A gradient for the detector's score, which its thresholds and its clustering do not have.
+
+The values are the real detector's throughout. Only the backward pass runs through smooth stand-ins for the attributes.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchsweep.defenses.saliuitl.ensemble import ATTRIBUTES
+from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
+from patchsweep.defenses.saliuitl.network import normalised
+from patchsweep.hashing import digest
+from patchsweep.victims.base import weights_digest
+
+# Raise this with any change to the code that alters a stealthy patch, so that the old ones are not reused.
+METHOD_VERSION = 1
+# The width of a soft threshold, over the map's maximum.
+SOFTNESS = 0.02
+
+
+def soft_attributes(feature_maps: Tensor, thresholds: int, softness: float = SOFTNESS) -> Tensor:
+    """(N, 4, T) stand-ins for the ATTRIBUTES, of which only relative changes are used."""
+    levels = torch.arange(thresholds, device=feature_maps.device).view(-1, 1, 1) / thresholds
+    relative = feature_maps / feature_maps.amax(dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    active = ((relative[:, None] - levels) / softness).sigmoid()
+    up, down, left, right = _neighbours(active)
+    vertical, horizontal = up * down, left * right
+    # The chance that three of the four neighbours are active, which makes a cell a core cell.
+    core = active * (vertical * (left + right) + horizontal * (up + down) - 3 * vertical * horizontal)
+    above, _, before, _ = _neighbours(core)
+    # Every cluster has a top left corner, and small ones have just one.
+    cells, cores, clusters = (part.sum(dim=(2, 3)) + 1 for part in (active, core, core * (1 - above) * (1 - before)))
+    extent = (cores / clusters).sqrt()
+    return torch.stack([cells, clusters, extent, extent], dim=1)
+
+
+def _neighbours(cells: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    padded = functional.pad(cells, (1, 1, 1, 1))
+    return padded[..., :-2, 1:-1], padded[..., 2:, 1:-1], padded[..., 1:-1, :-2], padded[..., 1:-1, 2:]
+
+
+class Suspicion:
+    """Maps images to the (N,) scores of the detector, with a gradient that lowers them."""
+
+    def __init__(self, guard: SaliuitlGuard) -> None:
+        self.tap, self.ensemble, self.network = guard.tap, guard.ensemble, guard.detector.network
+        self.limit = float(torch.logit(torch.tensor(guard.threshold, dtype=torch.float64), 1e-12))
+        made_with = [guard.tap.layer, self.ensemble.model_dump(mode="json"), round(self.limit, 4)]
+        self.fingerprint = digest(METHOD_VERSION, weights_digest(self.network), made_with)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        maps = self.tap.tracked_maps(images)
+        exact = torch.from_numpy(self.ensemble.curves(maps.detach().cpu().numpy()))
+        soft = soft_attributes(maps, self.ensemble.thresholds)[:, [*map(ATTRIBUTES.index, self.ensemble.attributes)]]
+        logits = self.network(normalised(exact * (soft / soft.detach()).cpu()).double())
+        # A score near 1 has next to no slope, so the gradient is that of the cross-entropy about the threshold.
+        pull = functional.softplus(logits - self.limit)
+        return (logits.detach().sigmoid() + (pull - pull.detach())).to(images)

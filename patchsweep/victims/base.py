@@ -1,0 +1,132 @@
+"""The model under attack, as the rest of the pipeline sees it.
+
+What differs between classification and detection is abstract here: what an answer is, and when one keeps the clean one.
+"""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence, Set
+from dataclasses import asdict
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from patchsweep.hashing import digest
+from patchsweep.schema import Schema
+from patchsweep.victims.classes import Classes
+from patchsweep.victims.prepare import prepare, tensors_of
+from patchsweep.victims.preprocessing import Preprocessing
+
+# One answer per image, on the CPU: (N,) class indices, or N tensors of boxes.
+Answers = Tensor | Sequence[Tensor]
+
+
+class Victim(nn.Module, ABC):
+    """Takes (N, 3, H, W) images in [0, 1]. Frozen, and always in eval mode."""
+
+    finds_boxes: ClassVar[bool]
+    usual_target: ClassVar[str]
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        classes: Classes,
+        *,
+        source: dict[str, Any] | None = None,
+        known_images: Set[str] = frozenset(),
+    ) -> None:
+        """`source` holds the settings that load it again; `known_images`, short digests of its training photographs."""
+        super().__init__()
+        self.name, self.preprocessing, self.classes = name, preprocessing, classes
+        self.source, self.known_images = source, known_images
+        self.image_size = preprocessing.input_size[1:]
+        self.weights_digest = weights_digest(model)
+        self.fingerprint = digest(repr(model), self.weights_digest, asdict(preprocessing))
+        self.model = prepare(model, preprocessing.input_size, self.check_outputs)
+        self.memory_format = torch.contiguous_format if self.model is model else torch.channels_last
+        self._original = [model]  # In a list, so that it is no submodule and stays out of moves and checkpoints.
+        self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1))
+        self.eval()
+
+    @abstractmethod
+    def check_outputs(self, outputs: object) -> None:
+        """Raise InputError unless the model's outputs are those of this task."""
+
+    @abstractmethod
+    def decide(self, outputs: Any) -> Answers: ...
+
+    @abstractmethod
+    def gather(self, answers: Sequence[Tensor]) -> Answers:
+        """Single answers as a batch."""
+
+    @abstractmethod
+    def tally(self, answer: Tensor, clean: Tensor) -> int:
+        """A number for the records, which equals the clean answer's own exactly when `answer` keeps that one."""
+
+    @abstractmethod
+    def describe(self, answer: Tensor) -> str: ...
+
+    @abstractmethod
+    def early_layer(self) -> str | None:
+        """The name of the layer that gives a defense its feature map, unless the user names another."""
+
+    @abstractmethod
+    def response(self) -> Tensor:
+        """Some outputs for the probe. They tell apart models whose weights agree and whose `forward` does not."""
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    @property
+    def original(self) -> nn.Module:
+        """The model as it was given, with its own layers."""
+        return self._original[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
+    def normalised(self, images: Tensor) -> Tensor:
+        return ((images - self.mean) / self.std).contiguous(memory_format=self.memory_format)
+
+    def forward(self, images: Tensor, *, unprepared: bool = False) -> Any:
+        return (self.original.to(self.device) if unprepared else self.model)(self.normalised(images))
+
+    def outputs(self, images: Tensor, *, unprepared: bool = False) -> Any:
+        """The forward pass that results are judged by: float32, with no gradient."""
+        # cuDNN would otherwise round convolutions to TF32.
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            outputs = self(images, unprepared=unprepared)
+        # NaN would turn into a class, or into no box.
+        if not all(tensor.isfinite().all() for tensor in tensors_of(outputs)):
+            raise FloatingPointError("The victim's outputs on an image are not finite.")
+        return outputs
+
+    def predict(self, images: Tensor) -> Answers:
+        return self.decide(self.outputs(images))
+
+    def probe(self) -> Tensor:
+        """A fixed batch of one noise image."""
+        return torch.rand(1, 3, *self.image_size, generator=torch.Generator().manual_seed(0)).to(self.device)
+
+
+class VictimSource(Schema):
+    """The `victim` group."""
+
+    finds_boxes: ClassVar[bool] = False
+
+    @abstractmethod
+    def load(self) -> Victim: ...
+
+
+def weights_digest(model: nn.Module) -> str:
+    hasher = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        hasher.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

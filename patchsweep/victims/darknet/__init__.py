@@ -1,0 +1,1 @@
+"""Detectors in Darknet's format: a .cfg that lists the layers, and their .weights."""
