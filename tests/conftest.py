@@ -2,6 +2,7 @@ import logging
 import os
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.main import main
 from patchsweep.cli.quiet import quieten_libraries
 from patchsweep.tasks.evaluate import Evaluation
+from tests.detectors import write_colour_detector, write_scenes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -63,6 +65,7 @@ QUICK_DETECTOR = [
     *("defense=saliuitl", "defense.training.steps=2", "defense.training.attacks=2", "defense.training.samples=200"),
     *("defense.training.size=12", "defense.training.epochs=6", "defense.training.learning_rate=0.002"),
 ]
+QUICK_ON_BOXES = [*(key for key in QUICK_DETECTOR if "size" not in key), "defense.training.steps=15"]
 
 
 def composed(*overrides):
@@ -80,9 +83,12 @@ def job(tiny_overrides, tmp_path):
 @pytest.fixture(scope="session")
 def saved_defense(tiny_overrides, tmp_path_factory):
     """The path of a detector for the tiny victim, fitted on the default split of its images."""
+    return _fitted(tmp_path_factory.mktemp("defense"), *tiny_overrides, *QUICK_DETECTOR)
+
+
+def _fitted(folder, *overrides):
     quieten_libraries()
-    folder = tmp_path_factory.mktemp("defense")
-    checked = Evaluation.checked(composed(*tiny_overrides, *QUICK_DETECTOR, f"store={folder}/store"))
+    checked = Evaluation.checked(composed(*overrides, f"store={folder}/store"))
     checked.settings.defense.guard(checked.bench).export(folder)
     return folder / "detector.safetensors"
 
@@ -119,13 +125,13 @@ def program(tmp_path, monkeypatch, capfd):
 @pytest.fixture
 def cli(program, tiny_overrides):
     """The command line on the tiny victim. An argument replaces the default for its key, and `~key` drops it."""
+    return partial(_with_defaults, program, tiny_overrides)
 
-    def run(*arguments, **options):
-        given = {argument.partition("=")[0].lstrip("~") for argument in arguments}
-        defaults = [override for override in tiny_overrides if override.partition("=")[0] not in given]
-        return program(*defaults, *(argument for argument in arguments if argument[0] != "~"), **options)
 
-    return run
+def _with_defaults(program, overrides, *arguments, **options):
+    given = {argument.partition("=")[0].lstrip("~") for argument in arguments}
+    defaults = [override for override in overrides if override.partition("=")[0] not in given]
+    return program(*defaults, *(argument for argument in arguments if argument[0] != "~"), **options)
 
 
 @pytest.fixture
@@ -133,3 +139,37 @@ def real_data():
     if "PATCHSWEEP_TEST_DATA" not in os.environ:
         pytest.skip("PATCHSWEEP_TEST_DATA is not set")
     return Path(os.environ["PATCHSWEEP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def colour_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("colour")
+    write_colour_detector(folder)
+    write_scenes(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def colour_overrides(colour_files):
+    return [
+        *(
+            "victim=darknet",
+            f"victim.cfg={colour_files}/colour.cfg",
+            f"victim.checkpoint={colour_files}/colour.weights",
+        ),
+        *(f"victim.class_names={colour_files}/colour.names", "data=folder", f"data.root={colour_files}/train"),
+        *(f"data.test_root={colour_files}/test", "attack.steps=30", "test=as_trained", "logger=none"),
+        *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false"),
+    ]
+
+
+@pytest.fixture
+def detect(program, colour_overrides):
+    """As `cli`, on the detector of red people and blue cars."""
+    return partial(_with_defaults, program, colour_overrides)
+
+
+@pytest.fixture(scope="session")
+def saved_on_boxes(colour_overrides, tmp_path_factory):
+    """The path of a Saliuitl detector for the same victim."""
+    return _fitted(tmp_path_factory.mktemp("defense"), *colour_overrides, *QUICK_ON_BOXES)

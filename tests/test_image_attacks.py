@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 from torch.nn.functional import cross_entropy
 
-from patchsweep.attacks.ascent import Ascent, ascend
+from patchsweep.attacks.ascent import LabelAscent, ascend
 from patchsweep.data.example import load_batch
 from patchsweep.errors import InputError
 from patchsweep.geometry.scenarios import check_fit, scenario_mask
@@ -51,7 +51,7 @@ def test_ascent_raises_the_loss_inside_the_mask_and_stays_in_8_bits(job):
     images = load_batch(checked.splits.test[:4], victim.preprocessing)
     labels, masks = victim.predict(images), torch.zeros(4, 1, 48, 48, dtype=torch.bool)
     masks[..., 5:25, 20:40] = True
-    attacked = ascend(victim, images, masks, labels, 10, 0.05)
+    attacked = ascend(lambda x: cross_entropy(victim(x), labels, reduction="none"), images, masks, 10, 0.05)
     before, after = (cross_entropy(victim(x), labels, reduction="none") for x in (images, attacked))
     assert (after > before).all()
     assert torch.equal(attacked * ~masks, images * ~masks)
@@ -63,13 +63,13 @@ def test_ascent_takes_every_step_and_returns_the_best_of_them():
 
     def peaked(images):
         visited.append(round(float(images.detach().mean()) * 255))
-        return torch.stack([(images.mean(dim=(1, 2, 3)) - 0.45).abs(), torch.zeros(1)], dim=1)
+        return -(images.mean(dim=(1, 2, 3)) - 0.45).abs()
 
     start, everywhere = torch.zeros(1, 3, 2, 2), torch.ones(1, 1, 2, 2, dtype=torch.bool)
-    best = ascend(peaked, start, everywhere, torch.tensor([0]), 5, 0.2)
+    best = ascend(peaked, start, everywhere, 5, 0.2)
     assert visited == [0, 51, 102, 153, 102, 153] and (best == 102 / 255).all()
     with pytest.raises(FloatingPointError):
-        ascend(lambda images: peaked(images) * torch.inf, start, everywhere, torch.tensor([0]), 5, 0.2)
+        ascend(lambda images: peaked(images) * torch.inf, start, everywhere, 5, 0.2)
 
 
 def test_records_replay_from_the_store_and_count_only_correct_images(job, tmp_path):
@@ -79,7 +79,7 @@ def test_records_replay_from_the_store_and_count_only_correct_images(job, tmp_pa
     assert rows.eligible.tolist() == (rows.label == rows.clean_prediction).tolist()
     assert rows.success.any() and not rows.eligible.all() and rows[~rows.eligible].prediction.isna().all()
     for example in (example for example in checked.splits.test if rows.eligible[example.name]):
-        layer = Ascent("quadruple", 20, 10, 0.05).layer(checked.bench, example)
+        layer = LabelAscent("quadruple", 10, 0.05, 20).layer(checked.bench, example)
         attacked = torch.where(layer[3] > 0, layer[:3], load_batch([example], checked.bench.victim.preprocessing))
         row = rows.loc[example.name]
         assert checked.bench.victim.predict(attacked).item() == row.prediction

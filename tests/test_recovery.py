@@ -7,6 +7,7 @@ from skimage.restoration import inpaint_biharmonic
 
 from patchsweep.defenses.saliuitl.ensemble import Clustering
 from patchsweep.defenses.saliuitl.recovery import Recovery
+from patchsweep.geometry.boxes import as_boxes
 
 CLUSTERING = Clustering(eps=1, min_samples=4)
 IMAGE = torch.rand(3, 20, 24, generator=torch.Generator().manual_seed(0))
@@ -19,7 +20,7 @@ def recovery(**changes):
 def scripted(labels):
     """A tap whose cells are pixels, on a victim that gives these labels in turn."""
     answers = iter(labels)
-    victim = SimpleNamespace(device="cpu", predict=lambda _: torch.tensor([next(answers)]))
+    victim = SimpleNamespace(device="cpu", finds_boxes=False, predict=lambda _: torch.tensor([next(answers)]))
     return SimpleNamespace(victim=victim, seen_by=lambda cells: cells)
 
 
@@ -52,14 +53,14 @@ def test_masks_grow_are_never_repeated_and_stop_before_half_the_image():
     ],
 )
 def test_recovery_stops_at_a_new_label_that_holds(labels, agreeing, expected):
-    outcome = recovery(agreeing=agreeing).recover(scripted(labels), CLUSTERING, IMAGE, terraces(), 0)
-    assert (outcome.label, outcome.passes, int(outcome.mask.sum())) == expected
+    outcome = recovery(agreeing=agreeing).recover(scripted(labels), CLUSTERING, IMAGE, terraces(), torch.tensor(0))
+    assert (outcome.answer, outcome.passes, int(outcome.mask.sum())) == expected
 
 
 @pytest.mark.parametrize("value", [0, 3, -1])
 def test_a_flat_or_negative_map_keeps_the_label_at_no_cost(value):
-    outcome = recovery().recover(scripted([]), CLUSTERING, IMAGE, np.full((20, 24), value), 9)
-    assert (outcome.label, outcome.passes, bool(outcome.mask.any())) == (9, 0, False)
+    outcome = recovery().recover(scripted([]), CLUSTERING, IMAGE, np.full((20, 24), value), torch.tensor(9))
+    assert (outcome.answer, outcome.passes, bool(outcome.mask.any())) == (9, 0, False)
 
 
 def test_each_fill_changes_the_masked_pixels_alone():
@@ -70,3 +71,21 @@ def test_each_fill_changes_the_masked_pixels_alone():
     for channel, smooth, flat in zip(IMAGE.double(), filled["biharmonic"], filled["mean"], strict=True):
         assert smooth.numpy() == pytest.approx(inpaint_biharmonic(channel.numpy(), mask.numpy()), abs=1e-6)
         assert flat[mask].numpy() == pytest.approx(float(channel[~mask].mean()))
+
+
+def test_boxes_are_gathered_class_blind_and_merged_by_class():
+    own = as_boxes([[0, 0, 10, 10, 0.6, 0], [30, 0, 40, 10, 0.9, 1]])
+    steps = iter(
+        [
+            [[0, 0, 10, 11, 0.8, 0]],  # Replaces its own class's weaker box.
+            [[30, 0, 40, 10, 0.5, 2]],  # Stands beside another class's.
+            [[60, 0, 70, 10, 0.7, 3]],  # Gives way to the next, though their classes differ.
+            [[60, 0, 70, 11, 0.75, 4]],
+        ]
+    )
+    victim = SimpleNamespace(device="cpu", finds_boxes=True, predict=lambda _: [as_boxes(next(steps))])
+    tap = SimpleNamespace(victim=victim, seen_by=lambda cells: cells)
+    outcome = recovery().recover(tap, CLUSTERING, IMAGE, terraces(), own)
+    assert outcome.answer[:, 4:].flatten().tolist() == pytest.approx([0.9, 1, 0.8, 0, 0.75, 4, 0.5, 2])
+    assert (outcome.passes, int(outcome.mask.sum())) == (4, 144)
+    assert torch.equal(recovery().recover(tap, CLUSTERING, IMAGE, np.zeros((20, 24)), own).answer, own[[1, 0]])
