@@ -4,16 +4,20 @@ RUN := $(BIN)/python -m patchsweep
 
 STUDIES := scale-from scale-up-to rotation joint location transparency obtrusiveness \
 	saliuitl saliuitl-shift saliuitl-translucent
-IMAGES = $(if $(IMAGENET),data=imagenet "data.root=$(IMAGENET)",$(if $(DATA),data=folder "data.root=$(DATA)"))
+ON_DETECTORS := hiding saliuitl-boxes saliuitl-adaptive
+images = $(if $(2),data=$(1) "data.root=$(2)")
+IMAGES = $(or $(call images,imagenet,$(IMAGENET)),$(call images,folder,$(DATA)))
+SCENES = $(or $(call images,inria,$(INRIA)),$(call images,voc,$(VOC)),$(call images,folder,$(DATA)))
 
 .PHONY: help setup demo test lint bench scale scale-small $(STUDIES) $(STUDIES:=-small) \
-	saliuitl-cifar10 saliuitl-cifar10-small
+	saliuitl-cifar10 saliuitl-cifar10-small $(ON_DETECTORS) $(ON_DETECTORS:=-small)
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-21s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 	@echo
 	@echo "A study needs IMAGENET=folder or DATA=folder, and has the paper's size: ResNet-50 and 512 test images."
 	@echo "Add -small to its name for a size that two cores manage (make rotation-small); that needs no images."
+	@echo "A study on a detector needs CFG=model.cfg WEIGHTS=model.weights and INRIA=, VOC= or DATA=, at either size."
 	@echo "ARGS adds overrides, as in: make rotation DATA=my/images ARGS='victim.name=resnet34'"
 
 setup: .venv/installed ## Build the environment in .venv
@@ -59,6 +63,9 @@ saliuitl: ## Saliuitl's Table 1, ImageNet rows: one, two and four patches, and a
 saliuitl-shift: ## Saliuitl across rotation and scale
 saliuitl-translucent: ## Saliuitl against translucent patches as they fade
 saliuitl-cifar10: ## Table 1, CIFAR-10 rows, after fine-tuning the victim; downloads the images, or reads CIFAR=folder
+hiding: ## On a detector: the person-hiding patch across rotation and scale
+saliuitl-boxes: ## On a detector: Tables 1 and 2, with one and two patches, a triangle, and one on each object
+saliuitl-adaptive: ## On a detector: Figure 4(b), the attacker who knows Saliuitl
 
 $(STUDIES): setup
 	$(if $(IMAGES),,$(error The paper's size needs images: add IMAGENET=folder or DATA=folder, or run make $@-small))
@@ -66,6 +73,10 @@ $(STUDIES): setup
 
 $(STUDIES:=-small): setup
 	$(RUN) experiment=$(subst -,_,$@) $(IMAGES) $(ARGS)
+
+$(ON_DETECTORS) $(ON_DETECTORS:=-small): setup
+	$(if $(and $(CFG),$(WEIGHTS),$(SCENES)),,$(error Add CFG=model.cfg WEIGHTS=model.weights, and INRIA=, VOC= or DATA=folder))
+	$(RUN) experiment=$(subst -,_,$@) "victim.cfg=$(CFG)" "victim.checkpoint=$(WEIGHTS)" $(SCENES) $(ARGS)
 
 CIFAR_IMAGES = data=cifar10 $(if $(CIFAR),"data.root=$(CIFAR)")
 CIFAR_VICTIM = task=finetune victim=resnet50 victim.input_size=192 victim.crop_pct=1 finetune.mode=full

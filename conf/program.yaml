@@ -39,6 +39,8 @@ hydra:
         patchsweep attack=file attack.path=patch.png target.classes=banana
         patchsweep -m defense=none,saliuitl                   what the defense recovers, and what it costs
         patchsweep task=scan defense=saliuitl data=folder data.root=clean data.test_root=suspect
+        patchsweep victim=darknet victim.cfg=my.cfg victim.checkpoint=my.weights data=voc data.root=VOCdevkit
+        patchsweep -m attack=adaptive attack.stealth=0,0.1,0.5 defense=saliuitl
         patchsweep task=finetune data=folder data.root=my/classes
         patchsweep experiment=rotation_small                  a study of a paper, scaled down
         patchsweep task=report 'report.runs=[first,second]'   one report from earlier sweeps
@@ -52,5 +54,5 @@ hydra:
       == Settings (key=value; add --help to any command to see its own) ==
 
       $CONFIG
-      Scales are the patch's side over the image's shorter side; angles are in degrees.
+      Scales are the patch's side over the image's shorter side, or on a detector the box's diagonal. Angles are in degrees.
       --hydra-help lists Hydra's own flags.

@@ -15,7 +15,8 @@ from tests.conftest import QUICK_DETECTOR, composed
 EXPERIMENTS = sorted(
     p.name.removesuffix(".yaml") for p in (files("patchsweep.conf") / "experiment").iterdir() if p.is_file()
 )
-STUDIES = [name for name in EXPERIMENTS if not name.startswith("saliuitl")]
+STUDIES = [name for name in EXPERIMENTS if not name.startswith(("saliuitl", "hiding"))]
+ON_DETECTORS = ("hiding", "saliuitl_boxes", "saliuitl_adaptive")
 FIRST_FIGURE = {
     "rotation": "rotation-grid",
     "joint": "joint-grid",
@@ -34,10 +35,11 @@ def test_every_study_has_its_size(study):
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_has_a_make_target(name):
-    command = ["make", "--dry-run", name.replace("_", "-"), "DATA=images"]
+    command = ["make", "--dry-run", name.replace("_", "-"), "DATA=images", "CFG=a.cfg", "WEIGHTS=a.weights"]
     printed = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=True)
     assert f"experiment={name} " in printed.stdout
-    settings = Settings.parse(composed(f"experiment={name}"))
+    model = ["victim.cfg=a.cfg", "victim.checkpoint=a.weights"] * name.startswith(ON_DETECTORS)
+    settings = Settings.parse(composed(f"experiment={name}", *model))
     assert (settings.defense.name == "saliuitl") == name.startswith("saliuitl")
 
 
@@ -49,6 +51,17 @@ def test_the_defense_studies_draw_their_figures(cli, name, changes, figure):
     briefly = ["attack.steps=2", "test.images=2", "~test.rotation", "~test.scale", "trainer.precision=32-true"]
     outcome = cli(f"experiment=saliuitl_{name}_small", *briefly, *changes, *QUICK_DETECTOR)
     assert outcome.code == 0 and (outcome.folder / f"{figure}.png").is_file()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "jobs"),
+    [("hiding", [], 3), ("saliuitl_boxes", [], 4), ("saliuitl_adaptive", ["attack.stealth=0,0.5", "seed=0"], 2)],
+)
+def test_the_studies_on_detectors_run_as_sweeps(detect, saved_on_boxes, name, changes, jobs):
+    saved = [f"defense.path={saved_on_boxes}"] * name.startswith("saliuitl")
+    outcome = detect(f"experiment={name}_small", "attack.steps=2", "test.images=3", *changes, *saved)
+    assert outcome.code == 0
+    assert len({str(job.settings) for job in read_sweeps([outcome.folder]).finished}) == jobs
 
 
 @pytest.mark.parametrize("study", [study for study in STUDIES if study.endswith("small")])

@@ -158,7 +158,7 @@ class BoxAscent(Ascent):
         pieces = lay_out(self.hosts(bench, [example]), drawn.angle, drawn.scale, self.scenario, "square", size)
         cover = pieces.pasted(torch.zeros(1, 3, *size), cut_for(self.scenario, torch.ones(4, min(size), min(size))))
         # The pixels that are mostly covered, or for a patch under a pixel the one that is covered most.
-        return cover[0, 0] >= cover.max().clamp(max=1 / 2)
+        return cover[0, 0] >= cover.max().clamp(1e-12, 1 / 2)
 
     def loss(self, bench: Workbench, examples: Sequence[Example], clean: Tensor) -> Loss:
         boxes = self.hosts(bench, examples)

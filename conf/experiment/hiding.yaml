@@ -1,0 +1,11 @@
+# @package _global_
+# The hiding patch by training range, over the rotation and scale grids.
+defaults:
+  - override /victim: darknet
+
+attack: {steps: 10000, batch_size: 8}
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      transform.rotation_max: 0,20,180

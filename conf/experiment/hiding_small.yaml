@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - hiding
+  - _self_
+
+attack: {steps: 600, batch_size: 2}
+test: {images: 32}

@@ -1,0 +1,15 @@
+# @package _global_
+# The INRIA or the VOC rows of the Saliuitl paper's Tables 1 and 2.
+defaults:
+  - override /victim: darknet
+  - override /defense: saliuitl
+  - override /test: as_trained
+
+attack: {steps: 10000, batch_size: 8}
+scenario: {any_class: true}
+test: {images: 5000}
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      scenario: single,double,triangle,multi_object
