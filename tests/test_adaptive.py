@@ -20,12 +20,13 @@ def test_the_stand_ins_count_cells_and_compact_clusters():
     assert soft[0, 1, 1:].tolist() == pytest.approx((2 * exact[0, 1, 1:] + 1).tolist())
 
 
-def test_the_stand_ins_rise_and_fall_with_the_attributes():
+def test_the_stand_ins_rise_and_fall_with_the_attributes_of_sparse_maps():
+    """Where clusters merge into a web, corners no longer count them. Patches show at the thresholds above that."""
     noise = np.random.default_rng(0).random((20, 40, 40))
     maps = torch.tensor(np.stack([gaussian_filter(n, 0.6 + index / 10) for index, n in enumerate(noise)])) - 0.4
     exact, soft = patchsweep.ensemble_attributes(maps), soft_attributes(maps, 20)
     for attribute in range(3):
-        pair = [values[:, attribute, 8:14].flatten() for values in (exact, soft)]
+        pair = [values[:, attribute][exact[:, 0] < 40 * 40 / 3] for values in (exact, soft)]
         assert pd.Series(pair[0]).corr(pd.Series(pair[1]), method="spearman") > 0.6
 
 
@@ -37,15 +38,17 @@ def test_the_score_is_the_real_detectors_and_descent_lowers_it(job, saved_defens
 
     def patched():
         images = clean.clone()
-        images[..., 10:22, 20:32] = patch.clamp(0, 1)
+        images[..., 10:22, 20:32] = patch
         return images
 
     suspicion, optimiser, before = Suspicion(guard), torch.optim.Adam([patch], 0.05), guard(patched()).score
     assert suspicion(patched()).tolist() == pytest.approx(before.tolist(), abs=1e-6)
+    assert before.mean() > 0.5
     for _ in range(30):
         optimiser.zero_grad()
         suspicion(patched()).sum().backward()
         optimiser.step()
+        patch.data.clamp_(0, 1)
     assert guard(patched()).score.mean() < before.mean() / 2
 
 

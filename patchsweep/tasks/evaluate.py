@@ -16,6 +16,7 @@ from patchsweep.defenses.base import Guard
 from patchsweep.defenses.none import NoDefense
 from patchsweep.errors import InputError
 from patchsweep.evaluation.controls import controls
+from patchsweep.evaluation.coverage import check_some_have_boxes, left_out_notes
 from patchsweep.evaluation.evaluator import Evaluator
 from patchsweep.evaluation.examples import first_attacked, save_examples, save_stages
 from patchsweep.evaluation.records import write_records
@@ -60,7 +61,7 @@ class Evaluation:
             if isinstance(attack, ImageAttack)
             else self._run_universal(attack, guard, folder)
         )
-        run["notes"] = run["notes"] + self._left_out()
+        run["notes"] = run["notes"] + left_out_notes(self.bench, self.splits.test, self.targets)
         run["warnings"] += guard.review() + self._overlap()
         write_json(folder / layout.DESCRIPTION, self._description(guard) | run)
 
@@ -82,7 +83,8 @@ class Evaluation:
         }
 
     def _run_fixed(self, attack: ImageAttack, guard: Guard, folder: Path) -> dict[str, Any]:
-        test, targets = self.splits.test, _or_untargeted(self.targets)
+        test = self.splits.test
+        targets: Sequence[int | None] = self.targets if self.targets else [None]
         attacks = {target: attack.make(replace(self.bench, target=target), test) for target in targets}
         for target, attacked in attacks.items():
             if (patch := attacked.first_patch(test)) is not None:
@@ -111,16 +113,6 @@ class Evaluation:
     @property
     def _is_defended(self) -> bool:
         return not isinstance(self.settings.defense, NoDefense)
-
-    def _left_out(self) -> list[str]:
-        test, notes = self.splits.test, []
-        for target in _or_untargeted(self.targets) if self.bench.victim.finds_boxes else []:
-            if count := sum(len(boxes) == 0 for boxes in self.bench.hosts(test, target)):
-                wanted = _wanted(self.bench, target)
-                notes.append(
-                    f"Left out, since the victim finds no {wanted} in them: {count} of {len(test)} test images."
-                )
-        return notes
 
     def _overlap(self) -> list[str]:
         known = {"defense": self.settings.defense.known_images(), "victim": self.bench.victim.known_images}
@@ -154,7 +146,7 @@ def _checked_universal(settings: Settings, attack: Attack) -> Evaluation:
     splits = settings.splits(victim, victim.classes.index, fitting=attack.is_fitted, known=attack.known_images())
     bench = settings.checked_bench(victim, splits)
     attack.check(bench, targets)
-    _check_boxes(bench, splits, targets)
+    check_some_have_boxes(bench, splits.test, targets)
     return Evaluation(settings, bench, splits, targets)
 
 
@@ -171,29 +163,12 @@ def _checked_fixed(settings: Settings, attack: ImageAttack) -> Evaluation:
     left_out = len(splits.test) - len(usable)
     notes = [f"Test images left out for having no attacked version: {left_out}."] if left_out else []
     splits = replace(splits, test=usable[: settings.test.images], notes=splits.notes + notes)
-    _check_boxes(bench, splits, targets)
+    check_some_have_boxes(bench, splits.test, targets)
     return Evaluation(settings, bench, splits, targets)
 
 
 def _targets(settings: Settings, victim: Victim, default: Callable[[Classes], list[int]]) -> list[int]:
     return settings.target.resolve(victim.classes, lambda own: default(own) or [own.index(victim.usual_target)])
-
-
-def _check_boxes(bench: Workbench, splits: Splits, targets: Sequence[int]) -> None:
-    for target in _or_untargeted(targets) if bench.victim.finds_boxes else []:
-        if not any(len(bench.hosts([example], target)[0]) for example in splits.test):
-            raise InputError(
-                f"The victim finds no {_wanted(bench, target)} in the {len(splits.test)} test images, so there is "
-                "nothing to hide. Change the images or target.classes, or lower victim.confidence."
-            )
-
-
-def _or_untargeted(targets: Sequence[int]) -> Sequence[int | None]:
-    return targets if targets else [None]
-
-
-def _wanted(bench: Workbench, target: int | None) -> str:
-    return "object" if target is None or bench.any_class else bench.victim.classes.names[target]
 
 
 def _export(candidates: Sequence[Candidate], folder: Path) -> None:

@@ -27,7 +27,7 @@ class LocationSettings(Schema):
 
 class ScenarioSettings(Schema):
     name: Scenario
-    any_class: bool
+    any_class: bool = False
 
 
 class Settings(Schema):
