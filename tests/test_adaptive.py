@@ -52,7 +52,7 @@ def test_the_score_is_the_real_detectors_and_descent_lowers_it(job, saved_defens
     assert guard(patched()).score.mean() < before.mean() / 2
 
 
-def test_stealth_lowers_detection_and_without_it_the_patch_is_the_hiding_one(detect, saved_on_boxes):
+def test_stealth_lowers_detection_and_without_it_the_patch_is_the_hiding_one(detect, program, saved_on_boxes):
     defended = ["attack=adaptive", "defense=saliuitl", f"defense.path={saved_on_boxes}"]
     outcome = detect("-m", *defended, "attack.stealth=0,1", "seed=0,1")
     assert outcome.code == 0 and (outcome.folder / "stealth.png").is_file()
@@ -65,6 +65,10 @@ def test_stealth_lowers_detection_and_without_it_the_patch_is_the_hiding_one(det
         for n in (0, 2)
     ]
     assert scores[1] < scores[0]
+
+    again = detect(*defended, "attack.stealth=0", folder="again")
+    joined = program("task=report", f"report.runs=[{outcome.folder},{again.folder}]", "logger=none", folder="joined")
+    assert pd.read_csv(joined.folder / "stealth.csv").seeds.max() == 2
     assert "1 from the store" in detect(folder="hiding").err
 
 

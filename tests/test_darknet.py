@@ -131,7 +131,9 @@ def test_the_feature_map_is_the_second_spatial_layers(tmp_path, shape, cells, fi
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_cfg_reads_the_same_however_it_was_saved(colour_files, tmp_path, encoding):
-    typed = "# modèle\n; second\n" + CFG.replace("=", " =\t").replace("classes =\t2", "  classes = 2 # red, blue")
+    typed = "# modèle\n; second\n" + CFG.replace("pad=1", "pad=1\ndilation=1").replace("leaky", "Leaky").replace(
+        "=", " =\t"
+    ).replace("classes =\t2", "  classes = 2 # red, blue")
     (tmp_path / "typed.cfg").write_bytes(typed.replace("\n", " \r\n").rstrip().encode(encoding))
     ours, plain = (
         load(cfg, colour_files / "colour.weights") for cfg in (tmp_path / "typed.cfg", colour_files / "colour.cfg")

@@ -58,6 +58,8 @@ def test_each_target_and_any_class_choose_their_own_images(detect, green):
     assert [figures(outcome, target=target).n["success_rate"] for target in (0, 1)] == [6, 1]
     assert pd.read_csv(outcome.folder / "pooled.csv").query("metric == 'adversarial_nmap'").n.tolist() == [7]
     assert figures(detect("scenario.any_class=true", *green)).n["success_rate"] == 7
+    untargeted = figures(detect("scenario.any_class=true", "attack=per_image", folder="any"))
+    assert untargeted.n["hidden_rate"] == 7 and untargeted.target.isna().all()
 
 
 def test_results_do_not_depend_on_the_batch(detect, green):
@@ -144,6 +146,8 @@ def test_a_scan_and_the_api_give_boxes(detect, saved_on_boxes, tmp_path):
         (["location=max_saliency"], "the boxes give the patches' places"),
         (["scenario=triangle", "attack.shape=circle"], "cuts a square patch"),
         (["attack=per_image", "attack.size=20"], "patches grow with their boxes"),
+        (["attack=per_image", "scenario.any_class=true", "target=person"], "untargeted here"),
+        ([*QUICK_ON_BOXES, "defense.recovery.agreeing=1"], "tries every mask"),
         (["task=finetune"], "fits classifiers"),
         ([*QUICK_ON_BOXES, "defense.training.size=9"], "patches grow with their boxes"),
     ],
@@ -163,3 +167,11 @@ def test_test_images_with_nothing_to_hide_are_refused(detect, tmp_path):
 def test_what_needs_a_detector_is_refused_on_a_classifier(cli, changes):
     outcome = cli(*changes)
     assert outcome.code == 2 and "victim=darknet" in outcome.err
+
+
+def test_one_report_joins_a_classifier_and_a_detector(cli, detect, program):
+    folders = [
+        run("test=as_trained", "attack.steps=2", folder=name).folder for run, name in ((cli, "a"), (detect, "b"))
+    ]
+    outcome = program("task=report", f"report.runs=[{folders[0]},{folders[1]}]", "logger=none")
+    assert outcome.code == 0 and "target toaster and hiding person" in outcome.out

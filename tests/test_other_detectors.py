@@ -13,6 +13,7 @@ from torch import nn
 
 from patchsweep.errors import InputError
 from patchsweep.tasks.settings import Settings
+from patchsweep.victims.own_detector import _load
 from patchsweep.victims.tap import Tap
 from tests.conftest import composed, write_photo
 
@@ -82,6 +83,31 @@ def test_a_detector_that_breaks_the_contract_is_told_how(factory, message):
         load("victim=detector", f"victim.factory={factory}", "victim.input_size=32")
 
 
+class OneBox(nn.Module):
+    objectness = staticmethod(lambda score: score)
+
+    def forward(self, images):
+        score = images.mean(dim=(1, 2, 3)).sigmoid().view(-1, 1, 1)
+        return torch.tensor([10.0, 10, 50, 50]).expand(len(images), 1, 4), score, self.objectness(score[..., 0])
+
+
+ONE_BOX = ["victim=detector", f"victim.factory={__name__}:OneBox", "victim.input_size=64", "target.classes=0"]
+
+
+@pytest.mark.parametrize("attack", ["hiding", "per_image"])
+def test_a_detector_without_a_gradient_does_not_pass_for_robust(program, monkeypatch, attack):
+    monkeypatch.setattr(OneBox, "objectness", staticmethod(torch.Tensor.detach))
+    outcome = program(*ONE_BOX, "victim.confidence=0.3", f"attack={attack}")
+    assert outcome.code == 2 and "have no gradient" in outcome.err
+
+
+def test_an_edit_to_the_objectness_changes_the_stores_key(monkeypatch):
+    before = load(*ONE_BOX).fingerprint
+    monkeypatch.setattr(OneBox, "objectness", staticmethod(lambda score: 1 - score))
+    _load.cache_clear()
+    assert load(*ONE_BOX).fingerprint != before
+
+
 def names(*overrides):
     splits = Settings.parse(composed(*overrides)).data.splits(0, int, test_images=None, fitting=True)
     return [sorted(example.path.stem for example in part) for part in (splits.train + splits.validation, splits.test)]
@@ -113,3 +139,8 @@ def test_inria_uses_its_positive_images(tmp_path):
     for seed, name in enumerate(["Train/pos/a", "Train/pos/b", "Train/neg/c", "Test/pos/d", "96X160H96/Train/pos/e"]):
         write_photo(tmp_path / f"INRIAPerson/{name}.png", seed)
     assert names("data=inria", f"data.root={tmp_path}") == [["a", "b"], ["d"]]
+    write_photo(tmp_path / "elsewhere/f.png", 10)
+    write_photo(tmp_path / "elsewhere/g.png", 11)
+    assert names("data=inria", f"data.root={tmp_path}/elsewhere", "data.test_fraction=0", f"data.test_root={tmp_path}")[
+        1
+    ] == ["d"]

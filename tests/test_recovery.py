@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from skimage.restoration import inpaint_biharmonic
 from patchsweep.defenses.saliuitl.ensemble import Clustering
 from patchsweep.defenses.saliuitl.recovery import Recovery
 from patchsweep.geometry.boxes import as_boxes
+from patchsweep.victims.object_detector import ObjectDetector
 
 CLUSTERING = Clustering(eps=1, min_samples=4)
 IMAGE = torch.rand(3, 20, 24, generator=torch.Generator().manual_seed(0))
@@ -20,7 +22,7 @@ def recovery(**changes):
 def scripted(labels):
     """A tap whose cells are pixels, on a victim that gives these labels in turn."""
     answers = iter(labels)
-    victim = SimpleNamespace(device="cpu", finds_boxes=False, predict=lambda _: torch.tensor([next(answers)]))
+    victim = SimpleNamespace(device="cpu", predict=lambda _: torch.tensor([next(answers)]))
     return SimpleNamespace(victim=victim, seen_by=lambda cells: cells)
 
 
@@ -73,6 +75,18 @@ def test_each_fill_changes_the_masked_pixels_alone():
         assert flat[mask].numpy() == pytest.approx(float(channel[~mask].mean()))
 
 
+def on_boxes(predict, nms_iou=0.4):
+    victim = Mock(ObjectDetector, device="cpu", predict=predict, decision=SimpleNamespace(nms_iou=nms_iou))
+    return SimpleNamespace(victim=victim, seen_by=lambda cells: cells)
+
+
+@pytest.mark.parametrize("nms_iou", [0.46, 1])
+def test_recovery_keeps_the_boxes_that_the_victims_own_suppression_allows(nms_iou):
+    own = as_boxes([[0, 0, 10, 10, 0.9, 0], [0, 0, 10, 4.5, 0.8, 0]])
+    outcome = recovery().recover(on_boxes(lambda _: [own], nms_iou), CLUSTERING, IMAGE, terraces(), own)
+    assert torch.equal(outcome.answer, own)
+
+
 def test_boxes_are_gathered_class_blind_and_merged_by_class():
     own = as_boxes([[0, 0, 10, 10, 0.6, 0], [30, 0, 40, 10, 0.9, 1]])
     steps = iter(
@@ -83,8 +97,7 @@ def test_boxes_are_gathered_class_blind_and_merged_by_class():
             [[60, 0, 70, 11, 0.75, 4]],
         ]
     )
-    victim = SimpleNamespace(device="cpu", finds_boxes=True, predict=lambda _: [as_boxes(next(steps))])
-    tap = SimpleNamespace(victim=victim, seen_by=lambda cells: cells)
+    tap = on_boxes(lambda _: [as_boxes(next(steps))])
     outcome = recovery().recover(tap, CLUSTERING, IMAGE, terraces(), own)
     assert outcome.answer[:, 4:].flatten().tolist() == pytest.approx([0.9, 1, 0.8, 0, 0.75, 4, 0.5, 2])
     assert (outcome.passes, int(outcome.mask.sum())) == (4, 144)

@@ -43,7 +43,7 @@ class Workbench:
     validation: Sequence[Example] = ()
     scenario: Scenario = "single"
     any_class: bool = False  # On a detector, patches are tested on boxes of any class, and not just the target's.
-    target: int | None = None  # On a detector, the class that an attack fixed to its image hides.
+    target: int | None = None  # On a detector, the class that an attack fixed to its image hides, if any one.
     defense: Schema | None = None  # The job's, for an attacker who knows it.
     stealth: Stealth | None = None
 
@@ -116,6 +116,10 @@ class AttackedImages(ABC):
     @abstractmethod
     def versions(self, example: Example, clean: Tensor) -> list[Tensor]:
         """One (3, H, W) image of each kind, or none for an image that was not attacked."""
+
+    def hosts(self, examples: Sequence[Example]) -> list[Tensor] | None:
+        """On a detector, the boxes that each image's patches lie on, if they are known."""
+        return None
 
     def first_patch(self, examples: Sequence[Example]) -> Tensor | None:
         """As (4, H, W) RGBA bytes, if the patches are known apart from their images."""

@@ -13,6 +13,7 @@ from patchsweep.data.example import Example, load_batch
 from patchsweep.data.listing import every_image
 from patchsweep.errors import InputError, some_of
 from patchsweep.schema import UserPath
+from patchsweep.victims.preprocessing import LETTERBOX
 
 # JPEG noise stays under this, and another crop or a wrong partner does not.
 DIFFERS = 16 / 255
@@ -105,7 +106,9 @@ class _Pairs(AttackedImages):
     def review(self) -> list[str]:
         if not self.unlike:
             return []
+        is_letterboxed = self.preprocessing.crop_mode == LETTERBOX
+        framing = "the letterbox, centred between bars of grey 128" if is_letterboxed else "victim.crop_pct"
         return [
             f"Over a quarter of the pixels of {some_of(self.unlike, 3)} differ from the clean original's. If that is "
-            "not the patch, the partner is wrong or was cropped otherwise: check the names and victim.crop_pct."
+            f"not the patch, the partner is wrong or was cropped otherwise: check the names and {framing}."
         ]

@@ -103,6 +103,7 @@ class HidingAttack(Attack, HidingOptimiser):
         return self.shape
 
     def check(self, bench: Workbench, targets: Sequence[int]) -> None:
+        bench.victim.check_gradient()
         for target in targets:
             if next(_showing(bench, target), None) is None:
                 raise InputError(

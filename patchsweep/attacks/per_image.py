@@ -34,11 +34,11 @@ class PerImageAttack(ImageAttack):
 
     def _ascent(self, bench: Workbench) -> Ascent:
         if bench.victim.finds_boxes:
-            target = None if bench.any_class else bench.target
-            return BoxAscent(bench.scenario, self.steps, self.step_size, bench.support, target)
+            return BoxAscent(bench.scenario, self.steps, self.step_size, bench.support, bench.target)
         return LabelAscent(bench.scenario, self.steps, self.step_size, self._side(bench))
 
     def check(self, bench: Workbench) -> None:
+        bench.victim.check_gradient()
         if not bench.victim.finds_boxes:
             check_fit(bench.scenario, self._side(bench), bench.victim.image_size, "attack.size")
         elif self.size:
@@ -91,6 +91,9 @@ class _StoredPatches(AttackedImages):
         noise = random_stream(self.bench.seed, "noise control", example.identity).integers(0, 256, colours.shape)
         fills = [colours, torch.full_like(colours, GREY / 255), torch.from_numpy(noise) / 255]
         return [clean.flatten(1).index_copy(1, where, fill).view(clean.shape) for fill in fills]
+
+    def hosts(self, examples: Sequence[Example]) -> list[Tensor] | None:
+        return self.ascent.hosts(self.bench, examples) if isinstance(self.ascent, BoxAscent) else None
 
     def first_patch(self, examples: Sequence[Example]) -> Tensor | None:
         example = next((example for example in examples if example in self.attacked), None)

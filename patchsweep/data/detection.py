@@ -16,12 +16,12 @@ class VocData(DataSource):
             lists = [year / "ImageSets" / "Main" / f"{part}.txt" for part in parts]
             if all(path.is_file() for path in lists):
                 return self.apart(*(self._listed(year / "JPEGImages", path, seed) for path in lists))
-        return self.divide(self.read_folder(year, seed, lookup))
+        return self.divide(self.read_folder(self.tested_in(year), seed, lookup))
 
-    def read_folder(self, root: Path, seed: int, lookup: ClassLookup, most: int | None = None) -> Listing:
+    def tested_in(self, test_root: Path) -> Path:
         """The photographs alone, since the segmentation masks are images too."""
-        year = _voc_year(root)
-        return super().read_folder(first_folder(year, ["JPEGImages"]) or year, seed, lookup, most)
+        year = _voc_year(test_root)
+        return first_folder(year, ["JPEGImages"]) or year
 
     def _listed(self, folder: Path, stems: Path, seed: int) -> Listing:
         files = {Path(name).stem: name for name in image_names(folder)}
@@ -42,7 +42,14 @@ class InriaData(DataSource):
     """Trains on Train/pos and tests on Test/pos. Any other folder is split by seed."""
 
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
-        root = first_folder(self.required_root(), ["INRIAPerson"]) or self.required_root()
-        parts = [first_folder(root, [f"{name}/pos", f"{name.lower()}/pos"]) for name in ("Train", "Test")]
-        listings = [self.read_folder(part, seed, lookup) for part in [part for part in parts if part] or [root]]
+        root = self.required_root()
+        parts = [part for name in ("Train", "Test") if (part := _positives(root, name))]
+        listings = [self.read_folder(part, seed, lookup) for part in parts or [root]]
         return self.apart(*listings) if len(listings) == 2 else self.divide(listings[0])
+
+    def tested_in(self, test_root: Path) -> Path:
+        return _positives(test_root, "Test") or first_folder(test_root, ["pos"]) or test_root
+
+
+def _positives(root: Path, part: str) -> Path | None:
+    return first_folder(root, [f"{above}{name}/pos" for above in ("", "INRIAPerson/") for name in (part, part.lower())])

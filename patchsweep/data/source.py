@@ -79,7 +79,9 @@ class DataSource(Schema):
         """
         splits = self.read(seed, lookup) if fitting or not self.test_root else Splits()
         if self.test_root:
-            listing = self.read_folder(self.test_root, seed, lookup, max(self.max_images, test_images or 0))
+            listing = self.read_folder(
+                self.tested_in(self.test_root), seed, lookup, max(self.max_images, test_images or 0)
+            )
             splits.check_unseen(listing.examples)
             splits = replace(splits, test=listing.examples, notes=splits.notes + listing.notes)
         elif seen := {example.source for example in splits.test if example.short_digest in known}:
@@ -101,6 +103,10 @@ class DataSource(Schema):
 
     def unlabelled(self) -> Self:
         return self.model_copy(update={"labels": False})
+
+    def tested_in(self, test_root: Path) -> Path:
+        """The part of it that holds the test images."""
+        return test_root
 
     def required_root(self) -> Path:
         if self.root is None:

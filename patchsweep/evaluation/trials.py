@@ -149,7 +149,7 @@ class FixedAttacks(Trials):
         for target, attacked in self.attacks.items():
             versions = [attacked.versions(e, image) for e, image in zip(batch, images.cpu(), strict=True)]
             positions = [position for position, found in enumerate(versions) if found]
-            hosts = None if target is None else self.bench.hosts([batch[position] for position in positions], target)
+            hosts = attacked.hosts([batch[position] for position in positions])
             for number, kind in enumerate(attacked.kinds):
                 chosen = (
                     torch.stack([versions[position][number] for position in positions]) if positions else images[:0]

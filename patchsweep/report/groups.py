@@ -18,7 +18,9 @@ def target_groups(rates: pd.DataFrame, most: int) -> dict[str, list[int]]:
 
 
 def target_names(sweep: Sweep) -> dict[int, str]:
-    return {target["index"]: target["name"] for job in sweep.finished for target in job.description["targets"]}
+    """Of the classifiers' targets, which alone are ranked and grouped."""
+    jobs = [job for job in sweep.finished if not job.finds_boxes]
+    return {target["index"]: target["name"] for job in jobs for target in job.description["targets"]}
 
 
 def location_groups(sweep: Sweep) -> pd.DataFrame:

@@ -28,10 +28,11 @@ def _series(sweep: Sweep) -> dict[str, list[Job]]:
 
 
 def _over_seeds(jobs: list[Job]) -> pd.DataFrame:
-    """A seed in which a rate is undefined does not count towards it."""
+    """A seed in which a rate is undefined does not count towards it, nor does a job that joined sweeps repeat."""
+    distinct = {(float(job.settings["attack"]["stealth"]), job.settings["seed"]): job for job in jobs}
     rates = pd.concat(
-        cell_rates(job, AS_TRAINED, metric=metric).assign(stealth=float(job.settings["attack"]["stealth"]))
-        for job in jobs
+        cell_rates(job, AS_TRAINED, metric=metric).assign(stealth=stealth)
+        for (stealth, _), job in distinct.items()
         for metric in CURVES
     )
     return rates.groupby(["stealth", "metric"]).value.agg(mean="mean", std="std", seeds="count").reset_index()

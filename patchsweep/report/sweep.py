@@ -16,7 +16,7 @@ from patchsweep.files import read_json
 
 # Keys that change no result, and so never tell jobs apart.
 INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar")
-LONGEST_LABEL = 32
+LONGEST_LABEL, MOST_KEYS_IN_LABEL = 32, 6
 ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "finds_boxes": False}
 
 
@@ -150,7 +150,9 @@ class Sweep:
             values = [job.value(key) for job in self.jobs if job.has(key)]
             return len(values) == len(self.jobs) or len(set(values)) > 1
 
-        return list(filter(is_telling, self.keys))
+        telling = list(filter(is_telling, self.keys))
+        # Joined runs may differ in more than a label can hold, and then go by their names.
+        return telling if len(telling) <= MOST_KEYS_IN_LABEL else []
 
     @property
     def heading(self) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from patchsweep.evaluation.summary import AS_TRAINED, POOLED_COLUMNS, SUMMARY_COLUMNS, TRADEOFF_COLUMNS
-from patchsweep.report.groups import location_groups, target_names
+from patchsweep.report.groups import location_groups
 from patchsweep.report.sweep import Job, Sweep
 from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
 
@@ -107,19 +107,24 @@ def _defense_row(job: Job) -> dict[str, str]:
 def subject(sweep: Sweep) -> str:
     """What was attacked, and with which targets. A defense that every job shares is named, since no label shows it."""
     victims = dict.fromkeys(job.description["victim"] for job in sweep.finished)
-    names = target_names(sweep)
     if not victims:
         return "no finished job"
-    aim = "hiding" if sweep.on_detectors == sweep.finished else "target"
-    aims = (
-        [f"{aim} {', '.join(names.values())}" if len(names) <= 3 else f"{len(names)} target classes"] if names else []
-    )
+    aims = []
+    for aim, on_boxes in (("target", False), ("hiding", True)):
+        jobs = [job for job in sweep.finished if job.finds_boxes == on_boxes]
+        # By name, since victims number their classes differently.
+        if names := dict.fromkeys(target["name"] for job in jobs for target in job.description["targets"]):
+            aims.append(f"{aim} {', '.join(names)}" if len(names) <= 3 else f"{_count_targets(jobs)} target classes")
     targets = " and ".join(aims + ["untargeted"] * any(not job.description["targets"] for job in sweep.finished))
     attacked = ", ".join(victims) if len(victims) <= 2 else f"{len(victims)} victims"
     defenses = {job.settings["defense"]["name"] for job in sweep.finished}
     if sweep.defended and len(defenses) == 1:
         attacked += f" behind {defenses.pop()}"
     return f"{attacked}, {targets}"
+
+
+def _count_targets(jobs: list[Job]) -> int:
+    return len({(target["index"], target["name"]) for job in jobs for target in job.description["targets"]})
 
 
 def terminal_text(sweep: Sweep) -> str:

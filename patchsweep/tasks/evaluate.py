@@ -96,7 +96,7 @@ class Evaluation:
             "placed_as_trained": True,
             "notes": [
                 *self.splits.notes,
-                FIXED_ON_BOXES_NOTE if self.targets else FIXED_NOTE,
+                FIXED_ON_BOXES_NOTE if self.bench.victim.finds_boxes else FIXED_NOTE,
                 *attack.describe(self.bench),
             ],
             "warnings": [warning for attacked in attacks.values() for warning in attacked.review()],
@@ -151,9 +151,9 @@ def _checked_universal(settings: Settings, attack: Attack) -> Evaluation:
 
 
 def _checked_fixed(settings: Settings, attack: ImageAttack) -> Evaluation:
-    is_aimed = settings.victim.finds_boxes and attack.is_placed_on_boxes
+    is_aimed = settings.victim.finds_boxes and attack.is_placed_on_boxes and not settings.scenario.any_class
     if not is_aimed and (settings.target.classes is not None or settings.target.sample):
-        raise InputError(f"attack={attack.name} is untargeted. Leave target out, or choose a universal attack.")
+        raise InputError(f"attack={attack.name} is untargeted here. Leave target out, or choose a universal attack.")
     victim = settings.victim.load()
     targets = _targets(settings, victim, lambda _: []) if is_aimed else []
     splits = settings.splits(victim, victim.classes.index, fitting=False, capped=False)

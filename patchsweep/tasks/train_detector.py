@@ -28,7 +28,7 @@ class TrainDetector:
         victim = settings.victim.load()
         splits = settings.data.clean_images(settings.seed, victim.image_size)
         if settings.data.test_root:
-            splits.check_unseen(every_image(settings.data.test_root, victim.image_size))
+            splits.check_unseen(every_image(settings.data.tested_in(settings.data.test_root), victim.image_size))
         return TrainDetector(settings.defense, settings.checked_bench(victim, splits), splits.notes)
 
     def run(self, folder: Path) -> None:

@@ -7,11 +7,13 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence, Set
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from patchsweep.errors import InputError
 from patchsweep.hashing import digest
 from patchsweep.schema import Schema
 from patchsweep.victims.classes import Classes
@@ -110,6 +112,19 @@ class Victim(nn.Module, ABC):
 
     def predict(self, images: Tensor) -> Answers:
         return self.decide(self.outputs(images))
+
+    @cached_property
+    def has_gradient(self) -> bool:
+        with torch.enable_grad():
+            return tensors_of(self(self.probe().requires_grad_()))[-1].requires_grad
+
+    def check_gradient(self) -> None:
+        """Without one, a patch would learn from its penalties alone, and the victim would pass for robust."""
+        if not self.has_gradient:
+            raise InputError(
+                f"The scores of {self.name} have no gradient, so no patch can be made against it. Take no_grad, "
+                "inference_mode and detach out of its forward, or test given patches with attack=file."
+            )
 
     def probe(self) -> Tensor:
         """A fixed batch of one noise image."""

@@ -105,7 +105,7 @@ class ObjectDetector(Victim):
     def response(self) -> Tensor:
         proposals = self.outputs(self.probe())
         sizes = clip_boxes_to_image(proposals.corners, self.image_size)[0].mean(dim=0) / max(self.image_size)
-        return torch.cat([sizes, proposals.scores[0].amax(dim=0)[:28]]).cpu()
+        return torch.cat([sizes, proposals.objectness.mean(dim=1), proposals.scores[0].amax(dim=0)]).cpu()
 
     def clean_boxes(self, examples: Sequence[Example], device: str) -> list[Tensor]:
         """Found once for all the steps, cells and jobs that place a patch by them."""

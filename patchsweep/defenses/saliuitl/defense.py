@@ -13,7 +13,7 @@ from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
 from patchsweep.defenses.saliuitl.recovery import Recovery
 from patchsweep.defenses.saliuitl.training import Training
 from patchsweep.errors import InputError
-from patchsweep.schema import UserPath
+from patchsweep.schema import UserPath, shipped
 from patchsweep.victims.tap import tap_of
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,8 @@ class Saliuitl(Defense, Ensemble):
         return set(load_saved(self.path).about["trained_on"]) if self.path else set()
 
     def check(self, bench: Workbench) -> None:
+        if bench.victim.finds_boxes and self.recovery.agreeing != shipped("defense/saliuitl")["recovery"]["agreeing"]:
+            raise InputError("On a detector, recovery tries every mask. Leave defense.recovery.agreeing out.")
         if self.path:
             load_saved(self.path).tap_for(bench.victim, self.layer, self.ensemble)
             return

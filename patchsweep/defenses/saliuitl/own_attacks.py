@@ -43,6 +43,7 @@ class OwnAttacks(Schema):
     steps: Steps
 
     def check(self, bench: Workbench) -> None:
+        bench.victim.check_gradient()
         if not bench.victim.finds_boxes:
             for scenario in self.scenarios:
                 check_fit(scenario, self._side(bench), bench.victim.image_size, "defense.training.size")

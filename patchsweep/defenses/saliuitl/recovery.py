@@ -11,8 +11,9 @@ from torch import Tensor
 
 from patchsweep.defenses.saliuitl.ensemble import Clustering, Thresholds, binary_maps
 from patchsweep.defenses.saliuitl.kernel import NOISE
-from patchsweep.geometry.boxes import suppressed
+from patchsweep.geometry.boxes import MATCHING_IOU, suppressed
 from patchsweep.schema import Schema
+from patchsweep.victims.object_detector import ObjectDetector
 from patchsweep.victims.tap import Tap
 
 MERGING_IOU = 0.4
@@ -40,7 +41,10 @@ class Recovery(Schema):
             for passes, mask in enumerate(self.masks(tap, clustering, feature_map), 1)
         )
         untouched = Recovered(answer, 0, torch.zeros(image.shape[1:], dtype=torch.bool))
-        return (self._gathered_boxes if victim.finds_boxes else self._new_label)(untouched, attempts)
+        if not isinstance(victim, ObjectDetector):
+            return self._new_label(untouched, attempts)
+        # Stricter suppression than the victim's own would delete its clean boxes, unless what remains matches them.
+        return _gathered_boxes(untouched, attempts, min(max(MERGING_IOU, victim.decision.nms_iou), MATCHING_IOU))
 
     def _new_label(self, untouched: Recovered, attempts: Iterator[Recovered]) -> Recovered:
         labels, first_change, last = [], None, untouched
@@ -52,13 +56,6 @@ class Recovery(Schema):
                     return last
                 first_change = first_change or last
         return (first_change or last)._replace(passes=last.passes)
-
-    def _gathered_boxes(self, untouched: Recovered, attempts: Iterator[Recovered]) -> Recovered:
-        found, last = [untouched.answer[:0]], untouched
-        for last in attempts:
-            found.append(last.answer)
-        gathered = suppressed(torch.cat(found), MERGING_IOU, class_blind=True)
-        return last._replace(answer=suppressed(torch.cat([untouched.answer, gathered]), MERGING_IOU))
 
     def masks(self, tap: Tap, clustering: Clustering, feature_map: np.ndarray) -> Iterator[Tensor]:
         """From the highest β down to the last above 0, each once, for as long as they cover under half the image."""
@@ -80,3 +77,11 @@ class Recovery(Schema):
             return torch.from_numpy(inpaint_biharmonic(image.double().numpy(), mask.numpy(), channel_axis=0)).float()
         colour = image[:, ~mask].mean(dim=1).view(3, 1, 1) if self.fill == "mean" else torch.zeros(())
         return torch.where(mask, colour, image)
+
+
+def _gathered_boxes(untouched: Recovered, attempts: Iterator[Recovered], iou: float) -> Recovered:
+    found, last = [untouched.answer[:0]], untouched
+    for last in attempts:
+        found.append(last.answer)
+    gathered = suppressed(torch.cat(found), iou, class_blind=True)
+    return last._replace(answer=suppressed(torch.cat([untouched.answer, gathered]), iou))

@@ -12,6 +12,7 @@ from patchsweep.errors import InputError
 
 Number = TypeVar("Number", int, float)
 MOST_BYTES = 1_000_000
+NO_EFFECT = {"dilation": "1", "scale": "1"}
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Section:
     def refuse(self, keys: Set[str]) -> None:
         """These would change the outputs in a way that is not implemented, unless they are switched off."""
         for key in sorted(keys & self.settings.keys()):
-            if self.text(key) != "0":
+            if self.text(key) != NO_EFFECT.get(key, "0"):
                 raise self.error(f"{key}={self.text(key)} is not supported.", key)
 
 
