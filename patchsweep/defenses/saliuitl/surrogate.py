@@ -1,6 +1,6 @@
 """A gradient for the detector's score, which its thresholds and its clustering do not have.
 
-The values are the real detector's throughout. Only the backward pass runs through smooth stand-ins for the attributes.
+The values are the real detector's throughout. Only the backward pass runs through smooth stand-ins.
 """
 
 import torch
@@ -15,8 +15,10 @@ from patchsweep.victims.base import weights_digest
 
 # Raise this with any change to the code that alters a stealthy patch, so that the old ones are not reused.
 METHOD_VERSION = 1
-# The width of a soft threshold, over the map's maximum.
-SOFTNESS = 0.02
+# The widths of a soft threshold and of the soft maximum, over the map's maximum. Sharper thresholds give noisy slopes.
+SOFTNESS, PEAK_SOFTNESS = 0.05, 0.03
+# The weights of the two slopes: through the detector's network, and down the map's peak.
+NETWORK_WEIGHT, PEAK_WEIGHT = 0.25, 3
 
 
 def soft_attributes(feature_maps: Tensor, thresholds: int, softness: float = SOFTNESS) -> Tensor:
@@ -55,5 +57,9 @@ class Suspicion:
         soft = soft_attributes(maps, self.ensemble.thresholds)[:, [*map(ATTRIBUTES.index, self.ensemble.attributes)]]
         logits = self.network(normalised(exact * (soft / soft.detach()).cpu()).double())
         # A score near 1 has next to no slope, so the gradient is that of the cross-entropy about the threshold.
-        pull = functional.softplus(logits - self.limit)
+        pull = NETWORK_WEIGHT * functional.softplus(logits - self.limit)
+        # The network's slope is local, and can mislead. All thresholds hang on the peak, so a suspect's is lowered too.
+        relative = maps.flatten(1) / maps.detach().flatten(1).amax(dim=1, keepdim=True).clamp(min=1e-12)
+        peak = PEAK_SOFTNESS * (relative / PEAK_SOFTNESS).logsumexp(dim=1)
+        pull = pull + PEAK_WEIGHT * (logits.detach() - self.limit).sigmoid() * peak.cpu()
         return (logits.detach().sigmoid() + (pull - pull.detach())).to(images)
