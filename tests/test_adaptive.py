@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,11 +71,14 @@ def test_stealth_lowers_detection_and_without_it_the_patch_is_the_hiding_one(det
 
 
 def test_on_a_classifier_it_is_eot_against_the_jobs_own_detector(job, saved_defense):
-    def patch(*changes, **bench):
-        checked = job("attack=adaptive", "defense=saliuitl", f"defense.path={saved_defense}", *changes)
-        return checked.settings.attack.propose(replace(checked.bench, **bench), checked.targets)[0]
+    # A faint patch is far from flagged, and rightly feels no pull.
+    glaring = "attack.learning_rate=0.5"
 
-    plain = job("attack.shape=square")
+    def patch(*changes):
+        checked = job("attack=adaptive", "defense=saliuitl", f"defense.path={saved_defense}", glaring, *changes)
+        return checked.settings.attack.propose(checked.bench, checked.targets)[0]
+
+    plain = job("attack.shape=square", glaring)
     [unaware] = plain.settings.attack.propose(plain.bench, plain.targets)
     stealthy = patch()
     assert torch.equal(patch("attack.stealth=0").patch.pixels, unaware.patch.pixels)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from patchsweep.attacks.hiding import non_printability, total_variation
 from patchsweep.attacks.hiding_loss import visibility
 from patchsweep.evaluation.precision import nmap
-from patchsweep.geometry.boxes import FIELDS, as_boxes, kept
+from patchsweep.geometry.boxes import FIELDS, as_boxes, kept, mirrored
 from patchsweep.geometry.on_boxes import PIECES, cut_for, hosts, lay_out
 from patchsweep.victims.object_detector import Proposals
 
@@ -54,6 +54,12 @@ def test_thin_and_tiny_boxes_at_the_border_get_their_whole_patch(box):
 
 def test_a_patch_larger_than_the_image_covers_it():
     assert cover([[0, 0, 300, 200]], "single", scale=1.0).min() == pytest.approx(1)
+
+
+def test_a_mirrored_box_gets_the_mirrored_patch():
+    box = [[20, 40, 110, 160]]
+    flipped = cover(mirrored(torch.tensor(box), SIZE[1]).tolist(), "single")
+    torch.testing.assert_close(flipped, cover(box, "single").flip(1))
 
 
 def test_each_image_gets_its_own_pieces():

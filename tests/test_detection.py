@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import patchsweep
+from patchsweep.attacks.hiding import HidingBank
 from tests.conftest import QUICK_ON_BOXES
 from tests.detectors import PERSON, write_scene
 
@@ -42,6 +43,23 @@ def test_a_hiding_patch_beats_its_controls_and_empty_images_are_no_wins(detect):
     assert patchsweep.load_patch(outcome.folder / "patch-0.png").about["target_name"] == "person"
     assert Image.open(outcome.folder / "examples/0.png").size == (2 * 96 + 4, 96)
     assert "1 from the store" in detect("data.test_root=null", folder="again").err
+
+
+def test_an_interrupted_fit_ends_with_the_same_patch(detect, monkeypatch):
+    keys = ["attack.steps=8", "attack.jitter=true", "transform.rotation_max=30", "trainer.checkpoint_seconds=0"]
+    whole, step, steps = detect(*keys, "store=whole", folder="whole"), HidingBank.training_step, []
+
+    def interrupting(bank, batch):
+        steps.append(bank.global_step)
+        if len(steps) == 5:
+            raise KeyboardInterrupt
+        return step(bank, batch)
+
+    monkeypatch.setattr(HidingBank, "training_step", interrupting)
+    assert detect(*keys).code == 130
+    resumed = detect(*keys)
+    assert steps == [0, 1, 2, 3, 4, 4, 5, 6, 7]
+    assert (resumed.folder / "patch-0.png").read_bytes() == (whole.folder / "patch-0.png").read_bytes()
 
 
 def test_scenarios_differ_in_the_boxes_that_they_hide(detect, green):

@@ -16,6 +16,7 @@ from patchsweep.attacks.fitting import fit_patches
 from patchsweep.attacks.hiding_loss import visibility
 from patchsweep.data.example import Example
 from patchsweep.errors import InputError
+from patchsweep.geometry.boxes import mirrored
 from patchsweep.geometry.on_boxes import PIECES, cut_for, hosts, lay_out
 from patchsweep.geometry.ranges import Shape
 from patchsweep.geometry.scenarios import Scenario
@@ -72,11 +73,7 @@ class HidingBank(PatchBank):
         settings, random = self.settings, random_stream(self.seed, "hiding step", self.global_step)
         images, boxes = batch[0], [hosts(own, self.goal.target, settings.scenario) for own in batch[1].cpu()]
         if random.random() < 1 / 2:
-            width = images.shape[3]
-            images, boxes = (
-                images.flip(3),
-                [(torch.tensor([width, 0] * 2) - own[:, [2, 1, 0, 3]]).abs() for own in boxes],
-            )
+            images, boxes = images.flip(3), [mirrored(own, images.shape[3]) for own in boxes]
         with torch.autocast(self.device.type, enabled=False):
             [patch], drawn = self(), self.placements()
             if settings.jitter:
@@ -113,9 +110,8 @@ class HidingAttack(Attack, HidingOptimiser):
 
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
         settings = _InScenario(**self.model_dump(include=set(HidingOptimiser.model_fields)), scenario=bench.scenario)
-        side = (
-            PIECES[bench.scenario][0] * sum(bench.support.scale) / 2 * TYPICAL_DIAGONAL * min(bench.victim.image_size)
-        )
+        diagonal = TYPICAL_DIAGONAL * min(bench.victim.image_size)
+        side = PIECES[bench.scenario][0] * sum(bench.support.scale) / 2 * diagonal
         candidates = []
         for target in targets:
             examples = list(itertools.islice(_showing(bench, target), self.steps * self.batch_size))

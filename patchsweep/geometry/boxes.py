@@ -20,6 +20,11 @@ def kept(clean: Tensor, boxes: Tensor) -> Tensor:
     return (box_iou(clean[:, CORNERS], boxes[:, CORNERS]) >= MATCHING_IOU).any(dim=1)
 
 
+def mirrored(corners: Tensor, width: int) -> Tensor:
+    left, top, right, bottom = corners.unbind(1)
+    return torch.stack([width - right, top, width - left, bottom], dim=1)
+
+
 def as_boxes(rows: object) -> Tensor:
     """From nested lists, which may be empty."""
     return torch.tensor(rows, dtype=torch.float32).view(-1, len(FIELDS))
