@@ -34,6 +34,8 @@ def fail_at(rotation_max, error, monkeypatch):
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_option_fits_its_schema(option):
     required = {"attack=file": ["attack.path=patch.png"], "attack=folder": ["attack.root=attacked"]}
+    required["victim=darknet"] = ["victim.cfg=model.cfg", "victim.checkpoint=model.weights"]
+    required["victim=detector"] = ["victim.factory=module:build", "victim.input_size=320"]
     schema = ReportTask.of if option == "task=report" else Settings.parse
     assert schema(composed(option, *required.get(option, []))).logger.project == "patchsweep"
 
