@@ -36,7 +36,8 @@ class Scan:
             )
         settings.logger.check()
         victim = settings.victim.load()
-        examples = every_image(data.tested_in(data.test_root), victim.image_size)
+        # The whole folder, whatever the data set's layout: a screen must not pass over files.
+        examples = every_image(data.test_root, victim.image_size)
         splits = data.clean_images(settings.seed, victim.image_size) if is_fitted else Splits()
         splits.check_unseen(examples)
         return Scan(settings, settings.checked_bench(victim, splits), examples, splits.notes)
