@@ -54,14 +54,14 @@ class FileAttack(Attack):
         return [Candidate("trained", target, patch, obtrusiveness=patch.obtrusiveness) for target in targets]
 
     def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
-        trained = self.trained_for(bench)
-        if not self._patch().about:
+        about, trained = self._patch().about, self.trained_for(bench)
+        if not about:
             names = some_of(bench.victim.classes.names[candidate.target] for candidate in candidates)
             return [
                 f"{self.path.name} names no target, and was scored for {names}. Set target.classes if that is wrong."
             ]
         # Only a patch that was made on boxes names a scenario.
-        made_in = self._patch().about.get("scenario")
+        made_in = about.get("scenario")
         if made_in != (bench.scenario if bench.victim.finds_boxes else None):
             made_for = f"a detector, in scenario={made_in}" if made_in else "a classifier"
             return [f"{self.path.name} was trained for {made_for}. It is placed here as this job's settings say."]

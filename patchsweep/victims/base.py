@@ -126,6 +126,10 @@ class Victim(nn.Module, ABC):
                 "inference_mode and detach out of its forward, or test given patches with attack=file."
             )
 
+    def add_response_to_fingerprint(self) -> None:
+        """An edit to a user's forward shows in neither the layers nor the weights. Other rounding at worst refits."""
+        self.fingerprint = digest(self.fingerprint, self.response().half().tolist())
+
     def probe(self) -> Tensor:
         """A fixed batch of one noise image."""
         return torch.rand(1, 3, *self.image_size, generator=torch.Generator().manual_seed(0)).to(self.device)

@@ -9,7 +9,6 @@ from torch import nn
 
 from patchsweep.errors import InputError, first_line
 from patchsweep.files import modified
-from patchsweep.hashing import digest
 from patchsweep.schema import UserPath
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.object_detector import DetectorSource, ObjectDetector
@@ -42,6 +41,5 @@ def _load(settings: OwnDetector, _modified: object) -> ObjectDetector:
     victim = ObjectDetector(settings.factory, copy.deepcopy(model).cpu().float(), preprocessing, Classes([]), settings)
     count = victim.outputs(victim.probe()).scores.shape[2]
     victim.classes = Classes.from_file(settings.class_names, count) if settings.class_names else Classes.numbered(count)
-    # An edit to the user's forward shows in neither the layers nor the weights. Other rounding at worst refits.
-    victim.fingerprint = digest(victim.fingerprint, victim.response().half().tolist())
+    victim.add_response_to_fingerprint()
     return victim

@@ -20,7 +20,6 @@ from patchsweep.defenses.saliuitl.recovery import Recovery
 from patchsweep.errors import InputError
 from patchsweep.files import make_folder
 from patchsweep.geometry.ranges import Support
-from patchsweep.hashing import digest
 from patchsweep.schema import shipped
 from patchsweep.victims.base import Victim
 from patchsweep.victims.classes import Classes
@@ -66,8 +65,7 @@ def fit(
         shipped("data/folder", {"root": str(images), "test_fraction": 0, "validation_fraction": 0.3})
     )
     victim = _wrapped(model, preprocessing)
-    # An edit to the user's forward shows in neither the layers nor the weights. Other rounding at worst refits.
-    victim.fingerprint = digest(victim.fingerprint, victim.response().half().tolist())
+    victim.add_response_to_fingerprint()
     splits, trainer = (
         data.clean_images(seed, victim.image_size),
         TrainerSettings.parse(shipped("trainer/default")),

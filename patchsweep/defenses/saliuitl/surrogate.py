@@ -46,7 +46,8 @@ class Suspicion:
     """Maps images to the (N,) scores of the detector, with a gradient that lowers them."""
 
     def __init__(self, guard: SaliuitlGuard) -> None:
-        self.tap, self.ensemble, self.network = guard.tap, guard.ensemble, guard.detector.network
+        self.tap, self.ensemble = guard.tap, guard.ensemble
+        self.network = guard.detector.network.requires_grad_(False)
         self.limit = float(torch.logit(torch.tensor(guard.threshold, dtype=torch.float64), 1e-12))
         made_with = [guard.tap.layer, self.ensemble.model_dump(mode="json"), round(self.limit, 4)]
         self.fingerprint = digest(METHOD_VERSION, weights_digest(self.network), made_with)
