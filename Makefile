@@ -3,14 +3,15 @@ BIN := .venv/bin
 RUN := $(BIN)/python -m patchsweep
 
 STUDIES := scale-from scale-up-to rotation joint location transparency obtrusiveness \
-	saliuitl saliuitl-shift saliuitl-translucent
-ON_DETECTORS := hiding saliuitl-boxes saliuitl-adaptive
+	saliuitl saliuitl-shift saliuitl-translucent baselines baselines-cost
+ON_DETECTORS := hiding saliuitl-boxes saliuitl-adaptive baselines-boxes baselines-boxes-cost baselines-adaptive
+ON_CIFAR := saliuitl-cifar10 baselines-cifar10
 images = $(if $(2),data=$(1) "data.root=$(2)")
 IMAGES = $(or $(call images,imagenet,$(IMAGENET)),$(call images,folder,$(DATA)))
 SCENES = $(or $(call images,inria,$(INRIA)),$(call images,voc,$(VOC)),$(call images,folder,$(DATA)))
 
 .PHONY: help setup demo test lint bench scale scale-small $(STUDIES) $(STUDIES:=-small) \
-	saliuitl-cifar10 saliuitl-cifar10-small $(ON_DETECTORS) $(ON_DETECTORS:=-small)
+	$(ON_CIFAR) $(ON_CIFAR:=-small) reproduce reproduce-small $(ON_DETECTORS) $(ON_DETECTORS:=-small)
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-21s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -66,6 +67,13 @@ saliuitl-cifar10: ## Table 1, CIFAR-10 rows, after fine-tuning the victim; downl
 hiding: ## On a detector: the person-hiding patch across rotation and scale
 saliuitl-boxes: ## On a detector: Tables 1 and 2, with one and two patches, a triangle, and one on each object
 saliuitl-adaptive: ## On a detector: Figure 4(b), the attacker who knows Saliuitl
+baselines: ## Every defense on the same attacks: Table 1's ImageNet rows, and the trade-off curves
+baselines-cifar10: ## Every defense: Table 1's CIFAR-10 rows
+baselines-cost: ## Figure 4(a): each defense's cost for one image
+baselines-boxes: ## On a detector, every defense: Tables 1 and 2, and the trade-off curves
+baselines-boxes-cost: ## On a detector: Figure 4(a)
+baselines-adaptive: ## On a detector: Figure 4(c), the baselines under the patch that evades Saliuitl
+reproduce: ## Every target above, each into a folder of outputs/reproduce; needs the inputs of all
 
 $(STUDIES): setup
 	$(if $(IMAGES),,$(error The paper's size needs images: add IMAGENET=folder or DATA=folder, or run make $@-small))
@@ -80,9 +88,23 @@ $(ON_DETECTORS) $(ON_DETECTORS:=-small): setup
 
 CIFAR_IMAGES = data=cifar10 $(if $(CIFAR),"data.root=$(CIFAR)")
 CIFAR_VICTIM = task=finetune victim=resnet50 victim.input_size=192 victim.crop_pct=1 finetune.mode=full
-saliuitl-cifar10: CIFAR_VICTIM += data.max_images=50000
-saliuitl-cifar10-small: CIFAR_VICTIM += data.max_images=2000 finetune.epochs=1 trainer.precision=auto
+$(ON_CIFAR): CIFAR_VICTIM += data.max_images=50000
+$(ON_CIFAR:=-small): CIFAR_VICTIM += data.max_images=2000 finetune.epochs=1 trainer.precision=auto
 
-saliuitl-cifar10 saliuitl-cifar10-small: setup
+$(ON_CIFAR) $(ON_CIFAR:=-small): setup
 	$(RUN) $(CIFAR_VICTIM) $(CIFAR_IMAGES) hydra.run.dir=outputs/$@-victim
 	$(RUN) experiment=$(subst -,_,$@) $(CIFAR_IMAGES) victim.checkpoint=outputs/$@-victim/victim.safetensors $(ARGS)
+
+# On a detector, the tables are made once for each of INRIA= and VOC= that is given, or else for DATA=.
+SETS = $(or $(strip $(if $(INRIA),inria) $(if $(VOC),voc)),folder)
+TABLES := saliuitl-boxes baselines-boxes baselines-boxes-cost
+study = $(MAKE) $(1)$(findstring -small,$@) $(3) ARGS='hydra.run.dir=outputs/$@/$(1)$(2) $(subst ','\'',$(ARGS))' || failed="$$failed $(1)$(2)";
+
+# One study's failure leaves the others to run.
+reproduce reproduce-small: setup
+	$(if $(or $(IMAGES),$(findstring -small,$@)),,$(error Add IMAGENET=folder or DATA=folder, or run make $@-small))
+	$(if $(and $(CFG),$(WEIGHTS),$(SCENES)),,$(error Add CFG=model.cfg WEIGHTS=model.weights, and INRIA=, VOC= or DATA=folder))
+	+@failed=; \
+	$(foreach name,$(STUDIES) $(ON_CIFAR) $(filter-out $(TABLES),$(ON_DETECTORS)),$(call study,$(name))) \
+	$(foreach set,$(SETS),$(foreach name,$(TABLES),$(call study,$(name),-$(set),$(if $(filter voc,$(set)),INRIA=)))) \
+	test -z "$$failed" || { echo "These failed:$$failed" >&2; exit 1; }

@@ -18,5 +18,8 @@ defaults:
 
 seed: 0
 store: outputs/store
+tuning:
+  # At most this many validation images are attacked, to set a defense's dial.
+  images: 32
 report:
   runs: []

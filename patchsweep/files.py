@@ -14,7 +14,7 @@ from patchsweep.errors import InputError, first_line
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 HEADER_KEY = "patchsweep"
 
 

@@ -2,13 +2,21 @@
 
 import hashlib
 import json
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def digest(*parts: object) -> str:
     """SHA-256 of JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def pixels_digest(image: "Tensor") -> str:
+    return hashlib.sha256(image.cpu().numpy().tobytes()).hexdigest()
 
 
 def random_stream(*parts: object) -> np.random.Generator:

@@ -9,6 +9,7 @@ DESCRIPTION = "job.json"
 RECORDS = "records.parquet"
 HISTORY = "history.parquet"
 EPOCHS = "epochs.parquet"
+COSTS = "costs.parquet"
 EXAMPLES = "examples"
 UNTARGETED_PATCH = "patch.png"
 DETECTOR = "detector.safetensors"
@@ -35,6 +36,6 @@ def clear_job(folder: Path) -> None:
     for path in [
         *patches,
         *masks,
-        *(folder / name for name in (DESCRIPTION, RECORDS, HISTORY, EPOCHS, DETECTOR, SCAN, BOXES)),
+        *(folder / name for name in (DESCRIPTION, RECORDS, HISTORY, EPOCHS, COSTS, DETECTOR, SCAN, BOXES)),
     ]:
         path.unlink(missing_ok=True)

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy.stats import binomtest, mannwhitneyu, norm
 
-from patchsweep.evaluation.recovery import PAPER_THRESHOLDS, best_on_test, defense_metrics, tradeoff
+from patchsweep.evaluation.recovery import PAPER_THRESHOLDS, at_thresholds, best_on_test, defense_metrics, tradeoff
 
 
 def records(seed, count=200, threshold=0.5):
@@ -56,18 +56,20 @@ def test_each_metric_is_the_papers_count(seed):
 
 
 def test_the_curve_equals_running_the_defense_at_each_threshold():
-    curve = tradeoff(records(0), [], PAPER_THRESHOLDS).set_index(["threshold", "metric"]).value
+    curve = tradeoff(at_thresholds(records(0), PAPER_THRESHOLDS), []).set_index(["threshold", "metric"]).value
     runs = {threshold: counted_by_hand(records(0, threshold=threshold))[1] for threshold in PAPER_THRESHOLDS}
     for (threshold, metric), value in curve.items():
         assert value == pytest.approx(np.mean(runs[threshold][metric]))
     pairs = [(np.mean(run["recovery_rate"]), np.mean(run["lost_prediction_rate"])) for run in runs.values()]
     best = max(pairs, key=lambda pair: pair[0] - pair[1])
-    assert best_on_test(records(0), ["patch"]).value.tolist() == pytest.approx(best)
+    assert best_on_test(at_thresholds(records(0), PAPER_THRESHOLDS), ["patch"]).value.tolist() == pytest.approx(best)
 
 
 def test_rates_with_nothing_to_count_are_empty():
     harmless = records(0).assign(undefended_prediction=0)
-    metrics = pd.concat([defense_metrics(harmless, ["patch"]), best_on_test(harmless, ["patch"])]).set_index("metric")
+    metrics = pd.concat(
+        [defense_metrics(harmless, ["patch"]), best_on_test(at_thresholds(harmless, PAPER_THRESHOLDS), ["patch"])]
+    ).set_index("metric")
     undefined = metrics.index.str.startswith(("recovery_rate", "lost"))
     assert metrics[undefined][["value", "low", "high", "n"]].isna().all(axis=None) and undefined.sum() == 4
     assert metrics[~undefined].value.notna().all()

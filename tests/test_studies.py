@@ -15,8 +15,8 @@ from tests.conftest import QUICK_DETECTOR, composed
 EXPERIMENTS = sorted(
     p.name.removesuffix(".yaml") for p in (files("patchsweep.conf") / "experiment").iterdir() if p.is_file()
 )
-STUDIES = [name for name in EXPERIMENTS if not name.startswith(("saliuitl", "hiding"))]
-ON_DETECTORS = ("hiding", "saliuitl_boxes", "saliuitl_adaptive")
+STUDIES = [name for name in EXPERIMENTS if not name.startswith(("saliuitl", "hiding", "baselines"))]
+ON_DETECTORS = ("hiding", "saliuitl_boxes", "saliuitl_adaptive", "baselines_boxes", "baselines_adaptive")
 FIRST_FIGURE = {
     "rotation": "rotation-grid",
     "joint": "joint-grid",

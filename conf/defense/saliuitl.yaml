@@ -4,7 +4,7 @@ name: saliuitl
 path: null
 # The layer that gives the feature map. Unset, it is the first max-pool, or a saved detector's own.
 layer: null
-# The share of clean images that may be flagged. Unset, it is 0.02, or a saved detector's own.
+# The share of clean images that may be flagged. Unset, it is tuned from 0.01 to 0.5, or is a saved detector's own.
 false_alarm_rate: null
 # The ensemble's size, and what the detector reads of it.
 thresholds: 20

@@ -3,7 +3,7 @@
 defaults:
   - override /victim: resnet50
   - override /attack: per_image
-  - override /defense: saliuitl
+  - override /defense: saliuitl_fixed
 
 attack: {steps: 500}
 hydra:

@@ -3,7 +3,7 @@
 defaults:
   - override /victim: darknet
   - override /attack: adaptive
-  - override /defense: saliuitl
+  - override /defense: saliuitl_fixed
   - override /test: as_trained
 
 attack: {steps: 10000, batch_size: 8}

@@ -2,7 +2,7 @@
 # The INRIA or the VOC rows of the Saliuitl paper's Tables 1 and 2.
 defaults:
   - override /victim: darknet
-  - override /defense: saliuitl
+  - override /defense: saliuitl_fixed
   - override /test: as_trained
 
 attack: {steps: 10000, batch_size: 8}

@@ -3,7 +3,7 @@
 defaults:
   - size/paper@_global_
   - _self_
-  - override /defense: saliuitl
+  - override /defense: saliuitl_fixed
 
 target: {sample: 10}
 attack: {shape: square}

@@ -3,6 +3,6 @@
 defaults:
   - obtrusiveness
   - _self_
-  - override /defense: saliuitl
+  - override /defense: saliuitl_fixed
 
 target: {sample: 10}

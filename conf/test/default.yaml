@@ -10,3 +10,7 @@ base:
   location: null
 images: 512
 batch_size: 16
+# Test grey and noise patches too.
+controls: true
+# The images on which a defense is timed.
+timed: 8

@@ -31,6 +31,10 @@ class AdaptiveAttack(Attack):
     def patch_shape(self) -> Shape:
         return self.shape
 
+    def rehearsal(self, bench: Workbench) -> Attack:
+        """The defender moves first. Tuned against the stealthy patch, it would undo an attack that had beaten it."""
+        return self._unaware(bench)
+
     def check(self, bench: Workbench, targets: Sequence[int]) -> None:
         self._unaware(bench).check(bench, targets)
         _opponent(bench).check(bench)

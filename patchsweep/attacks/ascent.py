@@ -23,13 +23,8 @@ from patchsweep.store import Entry, locked
 
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
 METHOD_VERSION = 1
-PAPER_SIDE, PAPER_IMAGE_SIDE, PAPER_STEPS, PAPER_STEP_SIZE = 31, 224, 500, 0.05
+PAPER_STEPS, PAPER_STEP_SIZE = 500, 0.05
 Loss = Callable[[Tensor], Tensor]
-
-
-def default_side(image_size: tuple[int, int]) -> int:
-    """The paper's patch, in proportion to the image."""
-    return max(2, round(min(image_size) * PAPER_SIDE / PAPER_IMAGE_SIDE))
 
 
 def ascend(loss: Loss, start: Tensor, masks: Tensor, steps: int, step_size: float) -> Tensor:

@@ -1,5 +1,6 @@
 """What every attack is given, and what it hands to the evaluator."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from patchsweep.data.example import Example
 from patchsweep.geometry.on_boxes import hosts
 from patchsweep.geometry.patch import Patch
 from patchsweep.geometry.ranges import Shape, Support
-from patchsweep.geometry.scenarios import Scenario
+from patchsweep.geometry.scenarios import Scenario, default_side, enclosing_side
 from patchsweep.schema import Schema
 from patchsweep.victims.base import Victim
 from patchsweep.victims.classes import Classes
@@ -46,6 +47,7 @@ class Workbench:
     target: int | None = None  # On a detector, the class that an attack fixed to its image hides, if any one.
     defense: Schema | None = None  # The job's, for an attacker who knows it.
     stealth: Stealth | None = None
+    patch_bound: int = 0  # The side of an upright square that holds any one patch of the job's attack.
 
     def clean_boxes(self, examples: Sequence[Example]) -> list[Tensor]:
         assert isinstance(self.victim, ObjectDetector)
@@ -54,6 +56,17 @@ class Workbench:
     def hosts(self, examples: Sequence[Example], target: int | None) -> list[Tensor]:
         """For each image, the (n, 4) boxes that are attacked."""
         return [hosts(boxes, None if self.any_class else target, self.scenario) for boxes in self.clean_boxes(examples)]
+
+
+def placed_bound(bench: Workbench, shape: Shape) -> int:
+    """For a patch at the largest training scale and the worst training angle; on a detector, on the largest box."""
+    size, angle = bench.victim.image_size, math.radians(min(45, max(map(abs, bench.support.rotation))))
+    side = bench.support.scale[1] * (1 if shape == "circle" else math.cos(angle) + math.sin(angle))
+    if bench.victim.finds_boxes:
+        side *= math.hypot(*size) * (math.sqrt(2) if bench.scenario == "triangle" else 1)
+        return min(math.ceil(side), min(size))
+    # Its soft edge can touch one more pixel at either end.
+    return min(math.ceil(side * min(size)) + 2, min(size))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +96,13 @@ class Attack(Schema):
     @abstractmethod
     def patch_shape(self) -> Shape:
         """The shape that has to fit in the image."""
+
+    def patch_bound(self, bench: Workbench) -> int:
+        return placed_bound(bench, self.patch_shape())
+
+    def rehearsal(self, bench: Workbench) -> "Attack":
+        """The attack that a defense is tuned against."""
+        return self
 
     def known_images(self) -> set[str]:
         """The short digests of the photographs that a ready-made patch was trained on."""
@@ -143,6 +163,16 @@ class ImageAttack(Schema):
 
     def check(self, bench: Workbench) -> None:
         """Raise InputError, before any job starts, if the attack does not suit the victim."""
+
+    def patch_bound(self, bench: Workbench) -> int:
+        """The Saliuitl paper's, for an attack that does not know its own."""
+        if bench.victim.finds_boxes:
+            return placed_bound(bench, "square")
+        return enclosing_side(bench.scenario, default_side(bench.victim.image_size))
+
+    def rehearsal(self, bench: Workbench) -> "ImageAttack":
+        """The attack that a defense is tuned against. It has to be able to attack validation images."""
+        return self
 
     def select(self, bench: Workbench, examples: Sequence[Example]) -> list[Example]:
         """Those of the test split that can be tested."""

@@ -8,11 +8,12 @@ from unicodedata import normalize
 from torch import Tensor
 
 from patchsweep.attacks.base import AttackedImages, ImageAttack, Workbench
+from patchsweep.attacks.per_image import PerImageAttack
 from patchsweep.data.decode import image_size
 from patchsweep.data.example import Example, load_batch
 from patchsweep.data.listing import every_image
 from patchsweep.errors import InputError, some_of
-from patchsweep.schema import UserPath
+from patchsweep.schema import UserPath, shipped
 from patchsweep.victims.preprocessing import LETTERBOX
 
 # JPEG noise stays under this, and another crop or a wrong partner does not.
@@ -24,6 +25,9 @@ class FolderAttack(ImageAttack):
     on_detectors = True
 
     root: UserPath
+
+    def rehearsal(self, bench: Workbench) -> ImageAttack:
+        return PerImageAttack.parse(shipped("attack/per_image"))
 
     def select(self, bench: Workbench, examples: Sequence[Example]) -> list[Example]:
         # Where one folder was split, a namesake among the fitting images may be the true original.

@@ -8,13 +8,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from patchsweep.attacks.ascent import PAPER_STEPS, Ascent, BoxAscent, LabelAscent, default_side
+from patchsweep.attacks.ascent import PAPER_STEPS, Ascent, BoxAscent, LabelAscent
 from patchsweep.attacks.bank import Steps
 from patchsweep.attacks.base import AttackedImages, ImageAttack, Workbench
 from patchsweep.data.example import Example, batches
 from patchsweep.errors import InputError
 from patchsweep.geometry.patch import GREY, to_bytes
-from patchsweep.geometry.scenarios import check_fit
+from patchsweep.geometry.scenarios import check_fit, default_side, enclosing_side
 from patchsweep.hashing import random_stream
 from patchsweep.progress import progress_bar
 
@@ -36,6 +36,9 @@ class PerImageAttack(ImageAttack):
         if bench.victim.finds_boxes:
             return BoxAscent(bench.scenario, self.steps, self.step_size, bench.support, bench.target)
         return LabelAscent(bench.scenario, self.steps, self.step_size, self._side(bench))
+
+    def patch_bound(self, bench: Workbench) -> int:
+        return enclosing_side(bench.scenario, self.size) if self.size else super().patch_bound(bench)
 
     def check(self, bench: Workbench) -> None:
         bench.victim.check_gradient()

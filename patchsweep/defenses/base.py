@@ -1,17 +1,24 @@
 """What every defense offers the evaluator, the scanner and Python users."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, TypeVar
 
+from pydantic import Field
 from torch import Tensor
 
 from patchsweep.attacks.base import Workbench
-from patchsweep.schema import Schema
+from patchsweep.errors import InputError
+from patchsweep.schema import Many, Schema
 from patchsweep.victims.base import Answers
 
 NOT_RUN = -1
+T = TypeVar("T")
+# The setting that trades recovery against lost predictions: one value, or the candidates, the usual one first.
+Dial = Annotated[Many[T], Field(min_length=1, max_length=64)]
+PatchSize = Annotated[int, Field(ge=1)] | None
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Verdict:
     if_flagged: Answers | None = None  # What recovery gives, or a scalar NOT_RUN.
     passes: Tensor | None = None  # Of the victim, that recovery took.
     mask: Tensor | None = None  # (N, H, W): the pixels that recovery replaced.
+    by_dial: Sequence[Answers] | None = None  # The defended answers at each of the dial's candidates.
 
 
 class Guard(ABC):
@@ -32,7 +40,23 @@ class Guard(ABC):
 
     @abstractmethod
     def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
-        """`recover_all` also fills `if_flagged` for images that are not flagged, which a trade-off curve needs."""
+        """`recover_all` also gives what a trade-off curve needs: `if_flagged` for every image, or `by_dial`."""
+
+    def defend(self, images: Tensor) -> Answers:
+        """The defended answers, by no more work than a deployed defense does. This is what is timed."""
+        return self.judge(images).recovered
+
+    def answers(self, images: Tensor, values: Sequence[float]) -> list[Answers]:
+        """The defended answers at each of these values of the dial, for a defense that has one."""
+        raise NotImplementedError
+
+    def turn(self, value: float) -> None:
+        """Operate at this value of the dial from now on."""
+        raise NotImplementedError
+
+    def certify(self, images: Tensor) -> Tensor | None:
+        """Whether each image's defended answer provably withstands any patch within the defense's bound."""
+        return None
 
     def stages(self, image: Tensor) -> dict[str, Tensor]:
         """What the defense makes of one (3, H, W) image, step by step, for the report."""
@@ -53,7 +77,16 @@ class Guard(ABC):
 class Defense(Schema):
     """The `defense` group."""
 
+    on_classifiers: ClassVar[bool] = True
+    on_detectors: ClassVar[bool] = True
+    dial: ClassVar[str | None] = None  # The name of its field of the type Dial.
+
     name: str
+
+    @property
+    def candidates(self) -> tuple[float, ...]:
+        """The dial's values. Of several, task=evaluate chooses one on validation images; other tasks take the first."""
+        return tuple(dict.fromkeys(getattr(self, self.dial))) if self.dial else ()
 
     @property
     def is_fitted(self) -> bool:
@@ -70,3 +103,10 @@ class Defense(Schema):
     @abstractmethod
     def guard(self, bench: Workbench) -> Guard:
         """Fit whatever the store lacks."""
+
+
+def patch_side(given: int | None, bench: Workbench) -> int:
+    """`defense.patch_size`, for a defense that has to know how large a patch can be."""
+    if given and given > min(bench.victim.image_size):
+        raise InputError(f"defense.patch_size={given} exceeds the image's side of {min(bench.victim.image_size)} px.")
+    return given or bench.patch_bound

@@ -15,6 +15,7 @@ from patchsweep.evaluation.grid import Cell
 from patchsweep.evaluation.records import CELL, SCHEMA, stored_boxes
 from patchsweep.evaluation.trials import Subject, Trial, Trials
 from patchsweep.geometry.boxes import kept
+from patchsweep.hashing import pixels_digest
 from patchsweep.progress import progress_bar
 from patchsweep.victims.base import Victim
 
@@ -25,6 +26,7 @@ OF_CLEAN = {
     "score": "clean_score",
     "flagged": "clean_flagged",
     "if_flagged": "clean_recovered_prediction",
+    "by_dial": "clean_by_dial",
 }
 OF_ATTACKED = {
     "prediction": "undefended_prediction",
@@ -33,6 +35,7 @@ OF_ATTACKED = {
     "flagged": "flagged",
     "if_flagged": "recovered_prediction",
     "passes": "recovery_passes",
+    "by_dial": "by_dial",
 }
 
 
@@ -60,6 +63,8 @@ class Evaluator:
                         "source": [example.source for example in batch],
                         "label": pa.array([example.label for example in batch], pa.int32()),
                     }
+                    if (certified := self.guard.certify(images)) is not None:
+                        clean["certified"] = certified.tolist()
                     for trial in trials.of(batch, images):
                         columns = clean | self._outcome(trial, list(verdict.prediction))
                         tables += [self._scored(columns, subject) for subject in trial.subjects]
@@ -75,6 +80,8 @@ class Evaluator:
         has_curve = trial.cell == Cell() and any(subject.patch == "trained" for subject in trial.subjects)
         verdict = self.guard.judge(trial.images, recover_all=has_curve)
         columns = self._columns(verdict, OF_ATTACKED, [clean[position] for position in trial.positions])
+        if has_curve:
+            columns["attacked_digest"] = pa.array([pixels_digest(image)[:16] for image in trial.images])
         if trial.placements:
             columns |= {name: pa.array(values.numpy()) for name, values in trial.placements._asdict().items()}
         if trial.hosts:
@@ -87,6 +94,10 @@ class Evaluator:
         columns = {}
         for field, name in names.items():
             if (values := getattr(verdict, field)) is None:
+                continue
+            if field == "by_dial":
+                tallies = [list(map(self.victim.tally, answers, clean)) for answers in values]
+                columns[name] = pa.array(np.transpose(tallies).tolist(), SCHEMA.field(name).type)
                 continue
             is_run = [value.ndim > 0 or bool(value != NOT_RUN) for value in values]
             if name.endswith("prediction"):

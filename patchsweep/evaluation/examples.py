@@ -1,7 +1,7 @@
 """Pictures of the first attacked test images, whatever their outcome, and of a defense's stages on them."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress, cycle, islice, takewhile
+from itertools import compress, cycle, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,19 +33,17 @@ class Shown(NamedTuple):
     attacked: Tensor
 
 
-def first_attacked(victim: Victim, examples: Sequence[Example], trials: Trials, targets: Sequence[int]) -> list[Shown]:
+def attacked_images(
+    victim: Victim, examples: Sequence[Example], trials: Trials, targets: Sequence[int]
+) -> Iterator[Shown]:
     """Placed as in training, with the targets taking turns."""
-
-    def shown() -> Iterator[Shown]:
-        covered = compress(examples, trials.covers(examples))
-        for example, target in zip(covered, cycle(targets or [None]), strict=False):
-            clean = load_batch([example], victim.preprocessing).to(victim.device)
-            for trial in takewhile(lambda trial: trial.cell == Cell(), trials.of([example], clean)):
-                for subject in trial.subjects if trial.positions else []:
-                    if subject.target == target and subject.patch not in UNTRAINED:
-                        yield Shown(example, subject, clean[0], trial.images[0])
-
-    return list(islice(shown(), COUNT))
+    covered = compress(examples, trials.covers(examples))
+    for example, target in zip(covered, cycle(targets or [None]), strict=False):
+        clean = load_batch([example], victim.preprocessing).to(victim.device)
+        for trial in takewhile(lambda trial: trial.cell == Cell(), trials.of([example], clean)):
+            for subject in trial.subjects if trial.positions else []:
+                if subject.target == target and subject.patch not in UNTRAINED:
+                    yield Shown(example, subject, clean[0], trial.images[0])
 
 
 def save_examples(folder: Path, victim: Victim, shown: Sequence[Shown], *, defended: bool) -> list[dict[str, Any]]:

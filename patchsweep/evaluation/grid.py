@@ -43,6 +43,8 @@ class Grid(Schema):
     base: Base
     images: PositiveInt
     batch_size: Annotated[int, Field(gt=0, le=4096)]
+    controls: bool
+    timed: Annotated[int, Field(ge=0, le=1000)]
 
     def cells(self, training: Support) -> dict[Cell, Support]:
         """Each cell with the distribution of its placements, the as-in-training cell first."""

@@ -5,7 +5,7 @@ The clean boxes score 1 against themselves, so the Saliuitl paper's division by 
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,27 +37,34 @@ def nmap(
     """The ESTIMATE. With `sources`, the interval is a bootstrap's over those photographs."""
     if not truth:
         return [np.nan] * len(ESTIMATE)
+    over = scorer(truth, found)
+    value = over(np.arange(len(truth)))
+    groups = list(pd.Series(range(len(truth))).groupby(np.array(sources)).indices.values()) if sources else []
+    draws: Any = random_stream("nmAP").integers(len(groups), size=(RESAMPLES, len(groups))) if groups else []
+    resampled = [over(np.concatenate([groups[index] for index in draw])) for draw in draws]
+    low, high = np.quantile(resampled or [value], [0.025, 0.975])
+    # A sample with no variation, as when every image scores 1, does not bound the rate of those that would not.
+    return [value, *([np.nan] * 2 if high - low < 1e-9 else [min(low, value), max(high, value)]), len(truth)]
+
+
+def scorer(truth: Sequence[StoredBoxes], found: Sequence[StoredBoxes]) -> Callable[[np.ndarray], float]:
+    """Matches the boxes once, and then gives the nmAP of any choice of the images, by their positions."""
     with contextlib.redirect_stdout(io.StringIO()):  # The library reports every stage.
         scoring = COCOeval(_coco(truth), _coco(found), "bbox")
         settings = scoring.params
         settings.iouThrs, settings.maxDets = np.array([MATCHING_IOU]), [10**6]
         settings.areaRng, settings.areaRngLbl = settings.areaRng[:1], settings.areaRngLbl[:1]
         scoring.evaluate()
-        matches = np.array(scoring.evalImgs, object).reshape(-1, len(truth))
+    matches = np.array(scoring.evalImgs, object).reshape(-1, len(truth))
 
-        def over(images: np.ndarray) -> float:
-            scoring.params.imgIds = scoring._paramsEval.imgIds = list(range(len(images)))
-            scoring.evalImgs = list(matches[:, images].flat)
+    def over(images: np.ndarray) -> float:
+        scoring.params.imgIds = scoring._paramsEval.imgIds = list(range(len(images)))
+        scoring.evalImgs = list(matches[:, images].flat)
+        with contextlib.redirect_stdout(io.StringIO()):
             scoring.accumulate()
-            return float(scoring.eval["precision"][scoring.eval["precision"] >= 0].mean())
+        return float(scoring.eval["precision"][scoring.eval["precision"] >= 0].mean())
 
-        value = over(np.arange(len(truth)))
-        groups = list(pd.Series(range(len(truth))).groupby(np.array(sources)).indices.values()) if sources else []
-        draws: Any = random_stream("nmAP").integers(len(groups), size=(RESAMPLES, len(groups))) if groups else []
-        resampled = [over(np.concatenate([groups[index] for index in draw])) for draw in draws]
-    low, high = np.quantile(resampled or [value], [0.025, 0.975])
-    # A sample with no variation, as when every image scores 1, does not bound the rate of those that would not.
-    return [value, *([np.nan] * 2 if high - low < 1e-9 else [min(low, value), max(high, value)]), len(truth)]
+    return over
 
 
 def _coco(images: Sequence[StoredBoxes]) -> COCO:

@@ -45,6 +45,10 @@ SCHEMA = pa.schema(
         "hidden": pa.bool_(),
         **{f"{whose}boxes": BOXES for whose in ("clean_", "undefended_", "", "recovered_")},
         **{f"clean_{whose}boxes": BOXES for whose in ("defended_", "recovered_")},
+        "by_dial": pa.list_(pa.int32()),
+        "clean_by_dial": pa.list_(pa.int32()),
+        "certified": pa.bool_(),
+        "attacked_digest": pa.string(),
     },
     metadata={"patchsweep.format": str(FORMAT_VERSION)},
 )

@@ -1,5 +1,7 @@
 """What a defense recovers, loses and detects: the metrics of the Saliuitl paper's §4.1. See docs/saliuitl.md."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from sklearn.metrics import roc_auc_score
@@ -20,7 +22,7 @@ Counts = dict[str, tuple[pd.Series, pd.Series]]
 def defense_metrics(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """One row per group of `by` and metric, at the threshold that the defense chose."""
     counted = _counted(rows)
-    counts = _outcomes(rows, rows.prediction, rows.clean_defended_prediction)
+    counts = _outcomes(rows)
     counts["effective_attack_rate"] = (counts["recovery_rate"][1], counted)
     if rows.clean_score.isna().all():
         return _rates(rows, by, counts)
@@ -38,17 +40,37 @@ def defense_metrics(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     return pd.concat([_rates(rows, by, counts), *(table.astype({"n": "Int64"}) for table in others)], ignore_index=True)
 
 
-def tradeoff(rows: pd.DataFrame, by: list[str], thresholds: np.ndarray) -> pd.DataFrame:
-    """The three rates at each threshold, from rows in which every image was recovered."""
+def at_thresholds(rows: pd.DataFrame, thresholds: np.ndarray) -> pd.DataFrame:
+    """Each row as it would be at each detection threshold, from rows in which every image was recovered."""
     rows = rows.merge(pd.DataFrame({"threshold": thresholds}), how="cross")
     attacked = rows.recovered_prediction.where(rows.score > rows.threshold, rows.undefended_prediction)
     clean = rows.clean_recovered_prediction.where(rows.clean_score > rows.threshold, rows.clean_prediction)
-    return _rates(rows, [*by, "threshold"], _outcomes(rows, attacked, clean))
+    return rows.assign(prediction=attacked, clean_defended_prediction=clean)
 
 
-def best_on_test(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+def along_dial(rows: pd.DataFrame, values: Sequence[float]) -> pd.DataFrame:
+    """The same for the values of a dial. An image that was not attacked has no answers, and counts nowhere."""
+
+    def at(column: str, position: int) -> pd.Series:
+        return rows[column].map(lambda answers: answers[position], na_action="ignore").astype(float)
+
+    return pd.concat(
+        (
+            rows.assign(threshold=value, prediction=at("by_dial", n), clean_defended_prediction=at("clean_by_dial", n))
+            for n, value in enumerate(values)
+        ),
+        ignore_index=True,
+    )
+
+
+def tradeoff(turned: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """The three rates at each `threshold` of the rows that one of the two functions above gives."""
+    return _rates(turned, [*by, "threshold"], _outcomes(turned))
+
+
+def best_on_test(turned: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """The paper's protocol: the threshold with the largest recovery rate minus lost prediction rate on these rows."""
-    curves = tradeoff(rows, by, PAPER_THRESHOLDS)
+    curves = tradeoff(turned, by)
     recovered, lost = (curves[curves.metric == metric] for metric in ("recovery_rate", "lost_prediction_rate"))
     gains = recovered.assign(gain=recovered.value.to_numpy() - lost.value.to_numpy())
     best = gains.sort_values("gain", ascending=False, kind="stable").drop_duplicates(by)[[*by, "threshold"]]
@@ -56,14 +78,18 @@ def best_on_test(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     return chosen.assign(metric=chosen.metric + "_best_on_test").drop(columns="threshold")
 
 
+def is_effective(rows: pd.DataFrame) -> pd.Series:
+    return _counted(rows) & (rows.undefended_prediction != rows.clean_prediction)
+
+
 def _counted(rows: pd.DataFrame) -> pd.Series:
     return rows.eligible & (rows.label.isna() | (rows.label == rows.clean_prediction))
 
 
-def _outcomes(rows: pd.DataFrame, attacked: pd.Series, clean: pd.Series) -> Counts:
-    """Each rate's hits and trials, given the defended classes of the attacked and the clean images."""
-    counted, changed = _counted(rows), rows.undefended_prediction != rows.clean_prediction
-    effective, ineffective = counted & changed, counted & ~changed
+def _outcomes(rows: pd.DataFrame) -> Counts:
+    """Each rate's hits and trials."""
+    attacked, clean, effective = rows.prediction, rows.clean_defended_prediction, is_effective(rows)
+    ineffective = _counted(rows) & ~effective
     return {
         "recovery_rate": (effective & (attacked == rows.clean_prediction), effective),
         "lost_prediction_rate": (effective & (clean != rows.clean_prediction), effective),

@@ -1,5 +1,6 @@
 """From one job's records to its rows of summary.csv and pooled.csv."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from patchsweep.evaluation.records import CELL, read_records
 
 SUMMARY_COLUMNS = ["target", "patch", *CELL, "metric", *ESTIMATE]
 POOLED_COLUMNS = ["patch", "cells", *CELL, "metric", *ESTIMATE]
-TRADEOFF_COLUMNS = ["threshold", "chosen", "metric", *ESTIMATE]
+TRADEOFF_COLUMNS = ["threshold", "chosen", "metric", *ESTIMATE, "dial"]
 AS_TRAINED = "as trained"
 
 
@@ -23,13 +24,17 @@ def axes_of(rows: pd.DataFrame) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, names)
 
 
-def summarise(records: Path, *, defended: bool = False, on_boxes: bool = False) -> tuple[pd.DataFrame, pd.DataFrame]:
+def summarise(
+    records: Path, *, defended: bool = False, on_boxes: bool = False, dial: Sequence[float] = ()
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The figures per target, and those pooled over targets: per cell, and over all the cells of an axis."""
     columns = ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"]
     rows = read_records(records, columns + (recovery.COLUMNS if defended else []))
     rows["cells"] = axes_of(rows)
     per_target = rates(rows, ["target", "patch", *CELL]).assign(metric="success_rate")
-    accuracy = _clean_accuracy(records, rows.target.iloc[0], per_target.target.unique())
+    accuracy = _of_clean_images(records, rows.target.iloc[0]).merge(
+        per_target[["target"]].drop_duplicates(), how="cross"
+    )
     opacity = rows.groupby(["target", "patch"], observed=True, sort=False).obtrusiveness.first().dropna()
     summary = [accuracy, opacity.reset_index(name="value").assign(metric="obtrusiveness"), per_target]
 
@@ -39,17 +44,14 @@ def summarise(records: Path, *, defended: bool = False, on_boxes: bool = False) 
         per_axis[per_axis.cells != AS_TRAINED].assign(metric="mean_success"),
     ]
     if defended:
-        summary += _of_defense(rows, ["target", "patch"])
-        pooled += _of_defense(rows, ["patch", "cells"])
+        has_curve = len(dial) > 1 or rows.clean_score.notna().any()
+        turned = [_turned(records, dial, recovery.PAPER_THRESHOLDS)] if has_curve else []
+        for tables, by in ((summary, ["target", "patch"]), (pooled, ["patch", "cells"])):
+            tables += [recovery.defense_metrics(rows, [*by, *CELL]), *(recovery.best_on_test(t, by) for t in turned)]
     if on_boxes:
         per_target, over_targets = _of_boxes(records)
         summary, pooled = [*summary, per_target], [*pooled, over_targets]
     return _plain(pd.concat(summary)[SUMMARY_COLUMNS]), _plain(pd.concat(pooled)[POOLED_COLUMNS])
-
-
-def _of_defense(rows: pd.DataFrame, by: list[str]) -> list[pd.DataFrame]:
-    tables = [recovery.defense_metrics(rows, [*by, *CELL])]
-    return tables + ([recovery.best_on_test(_with_curve(rows), by)] if rows.clean_score.notna().any() else [])
 
 
 def _of_boxes(records: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -73,26 +75,38 @@ def _of_boxes(records: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     return per_target, per_target if rows.target.nunique() <= 1 else over(["patch", "cells", *CELL])
 
 
-def _with_curve(rows: pd.DataFrame) -> pd.DataFrame:
-    return rows[(axes_of(rows) == AS_TRAINED) & (rows.patch == "trained")]
+def _turned(records: Path, dial: Sequence[float], thresholds: np.ndarray) -> pd.DataFrame:
+    """The rows of the trade-off curve, at each of the `dial`'s values, or without one at each detection threshold."""
+    columns = ["source", "target", "patch", *CELL, "eligible", *recovery.COLUMNS, "by_dial", "clean_by_dial"]
+    rows = read_records(records, columns, [("patch", "=", "trained")])
+    rows = rows[axes_of(rows) == AS_TRAINED].assign(cells=AS_TRAINED)
+    return recovery.along_dial(rows, dial) if dial else recovery.at_thresholds(rows, thresholds)
 
 
-def tradeoff_curve(records: Path, chosen: float) -> pd.DataFrame:
-    """The rates at each detection threshold, the `chosen` one among them, pooled over targets."""
-    columns = ["source", "patch", *CELL, "eligible", *recovery.COLUMNS]
-    rows = _with_curve(read_records(records, columns, [("patch", "=", "trained")]))
-    curve = recovery.tradeoff(rows, [], np.union1d(recovery.CURVE_THRESHOLDS, [chosen]))
-    return curve.assign(chosen=curve.threshold == chosen)[TRADEOFF_COLUMNS]
+def tradeoff_curve(records: Path, chosen: float, dial: Sequence[float] = ()) -> pd.DataFrame:
+    """The rates at each value of the dial or the detection threshold, pooled over targets."""
+    curve = recovery.tradeoff(_turned(records, dial, np.union1d(recovery.CURVE_THRESHOLDS, [chosen])), [])
+    ordered = curve.groupby("metric", sort=False).apply(lambda rows: rows.sort_values("threshold")).reset_index(level=0)
+    return ordered.assign(chosen=ordered.threshold == chosen).reset_index(drop=True)
 
 
-def _clean_accuracy(records: Path, one_target: float, targets: pd.Series) -> pd.DataFrame:
+def _of_clean_images(records: Path, one_target: float) -> pd.DataFrame:
     """With the defense in place, since that is what it costs."""
     filters: list[tuple] = [("patch", "=", "trained")] + ([] if pd.isna(one_target) else [("target", "=", one_target)])
-    rows = read_records(records, ["source", "patch", *CELL, "label", "clean_defended_prediction"], filters)
+    rows = read_records(records, ["source", "patch", *CELL, "label", "clean_defended_prediction", "certified"], filters)
     rows = rows[axes_of(rows) == AS_TRAINED]
-    rows = rows.assign(labelled=rows.label.notna(), correct=rows.label == rows.clean_defended_prediction)
-    accuracy = rates(rows, ["patch"], hit="correct", trial="labelled").assign(metric="clean_accuracy")
-    return accuracy.merge(pd.DataFrame({"target": targets}), how="cross")
+    labelled, correct, certified = (
+        rows.label.notna(),
+        rows.label == rows.clean_defended_prediction,
+        rows.certified.eq(True),
+    )
+    counts = {"clean_accuracy": (correct, labelled)}
+    if rows.certified.notna().any():
+        counts |= {"certified_accuracy": (correct & certified, labelled), "certified_rate": (certified, True)}
+    return pd.concat(
+        rates(rows.assign(success=hits, eligible=trials), ["patch"]).assign(metric=metric)
+        for metric, (hits, trials) in counts.items()
+    )
 
 
 def _plain(table: pd.DataFrame) -> pd.DataFrame:

@@ -139,18 +139,21 @@ def _with_hosts(bench: Workbench, examples: Sequence[Example], targets: Iterable
 class FixedAttacks(Trials):
     """Attacks that are fixed to their image, and so have one cell. An untargeted one stands under the key None."""
 
-    def __init__(self, bench: Workbench, attacks: Mapping[int | None, AttackedImages]) -> None:
+    def __init__(self, bench: Workbench, attacks: Mapping[int | None, AttackedImages], controls: bool = True) -> None:
         self.bench, self.attacks = bench, attacks
+        self.kinds = {
+            target: attacked.kinds if controls else attacked.kinds[:1] for target, attacked in attacks.items()
+        }
 
     def __len__(self) -> int:
-        return sum(len(attacked.kinds) for attacked in self.attacks.values())
+        return sum(map(len, self.kinds.values()))
 
     def of(self, batch: Sequence[Example], images: Tensor) -> Iterator[Trial]:
         for target, attacked in self.attacks.items():
             versions = [attacked.versions(e, image) for e, image in zip(batch, images.cpu(), strict=True)]
             positions = [position for position, found in enumerate(versions) if found]
             hosts = attacked.hosts([batch[position] for position in positions])
-            for number, kind in enumerate(attacked.kinds):
+            for number, kind in enumerate(self.kinds[target]):
                 chosen = (
                     torch.stack([versions[position][number] for position in positions]) if positions else images[:0]
                 )

@@ -10,6 +10,17 @@ from torch import Tensor
 from patchsweep.errors import InputError
 
 Scenario = Literal["single", "double", "quadruple", "triangle", "multi_object"]
+PAPER_SIDE, PAPER_IMAGE_SIDE = 31, 224
+
+
+def default_side(image_size: tuple[int, int]) -> int:
+    """The paper's patch, in proportion to the image."""
+    return max(2, round(min(image_size) * PAPER_SIDE / PAPER_IMAGE_SIDE))
+
+
+def enclosing_side(scenario: Scenario, side: int) -> int:
+    """Of the square that holds the triangle, or that the pieces would fill together."""
+    return _legs(side) if scenario == "triangle" else side
 
 
 def check_fit(scenario: Scenario, side: int, image_size: tuple[int, int], key: str) -> None:

@@ -1,4 +1,4 @@
-"""What a defense recovers: against what it loses, across the test grid, and as patches fade."""
+"""What a defense recovers across the test grid, and as patches fade."""
 
 from collections.abc import Iterator, Sequence
 
@@ -32,31 +32,9 @@ PANELS = {
 
 
 def drawings(sweep: Sweep) -> Iterator[Drawing]:
-    yield from _tradeoffs(sweep)
     for axis in (ROTATION, SCALE, LOCATION):
         yield from _across(sweep, axis)
     yield from _by_obtrusiveness(sweep)
-
-
-def _tradeoffs(sweep: Sweep) -> Iterator[Drawing]:
-    drawable = [job for job in sweep.defended if job.tradeoff.query("metric == 'recovery_rate'").value.notna().any()]
-    for name, jobs in pages("tradeoff", drawable, len(COLOURS)):
-        figure = new_figure(3.3)
-        whole, near = figure.subplots(1, 2, sharey=True)
-        for job, colour, marker in zip(jobs, COLOURS, MARKERS, strict=False):
-            lost, won = (job.tradeoff[job.tradeoff.metric == m] for m in ("lost_prediction_rate", "recovery_rate"))
-            x, y = (100 * rows.loc[rows.chosen, ["value", "low", "high"]].iloc[0] for rows in (lost, won))
-            for axes in (whole, near):
-                axes.plot(100 * lost.value, 100 * won.value, color=colour, linewidth=1)
-                axes.plot(x.value, y.value, color=colour, marker=marker)
-            near.plot(
-                [x.low, x.high, None, x.value, x.value], [y.value, y.value, None, y.low, y.high], ":", color=colour
-            )
-        whole.set(xlabel="Lost predictions (%)", ylabel="Recovery (%)", xlim=(-2, 102), ylim=(-2, 102))
-        near.set(xlabel="Lost predictions (%), enlarged", xlim=(-0.4, 15))
-        _finish(figure, sweep, jobs, f"Recovery against lost predictions, over α*: {subject(sweep)}")
-        caption = "A line runs over the detection threshold α*, and marks the chosen one with its 95% intervals."
-        yield Drawing(name, caption, figure)
 
 
 def _across(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:

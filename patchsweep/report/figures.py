@@ -8,13 +8,13 @@ from pathlib import Path
 import matplotlib
 
 from patchsweep.files import replacing
-from patchsweep.report import curves, defense_figures, heatmaps, stages, stealth, transparency
+from patchsweep.report import cost, curves, defense_figures, heatmaps, stages, stealth, tradeoff, transparency
 from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, STYLE, Drawing
 from patchsweep.report.sweep import Sweep
 
 FIGURE_FILE = re.compile(
     r"((rotation|scale|location|joint|sweep)-(grid|curves|groups|defense)|as-trained|(detector-)?training"
-    r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|stealth|translucent|gamma)(-\d+)?\.png"
+    r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|stealth(-defenses)?|cost|translucent|gamma)(-\d+)?\.png"
 )
 
 
@@ -48,6 +48,8 @@ def grids(sweep: Sweep) -> Iterator[Drawing]:
 def _drawings(sweep: Sweep) -> Iterator[Drawing]:
     yield from stealth.drawings(sweep)
     yield from grids(sweep)
+    yield from tradeoff.drawings(sweep)
+    yield from cost.drawings(sweep)
     yield from defense_figures.drawings(sweep)
     yield from stages.drawings(sweep)
     yield from heatmaps.location_group_grids(sweep)

@@ -9,6 +9,7 @@ from patchsweep.evaluation.records import CELL
 from patchsweep.report.figures import SavedFigure
 from patchsweep.report.groups import location_groups
 from patchsweep.report.html import write_html
+from patchsweep.report.leaderboard import boards
 from patchsweep.report.sweep import Job, Sweep
 from patchsweep.report.tables import defense_headline, headline, subject
 from patchsweep.report.text import with_interval
@@ -25,6 +26,7 @@ def write_page(sweep: Sweep, figures: Sequence[SavedFigure], folder: Path) -> Pa
         subject=subject(sweep),
         table=headline(sweep),
         defenses=defense_headline(sweep),
+        boards=boards(sweep),
         figures=figures,
         location_groups=location_groups(sweep).to_dict("records"),
         patches={job: _patches(job) for job in sweep.finished},

@@ -27,6 +27,7 @@ STYLE: dict[Any, Any] = {
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 LOCATION_ORDER = ["max_saliency", "random", "min_saliency"]
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
+LOOKS = 2 * len(COLOURS)
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,13 @@ def cell_rates(job: Job, cells: str, patch: str = "trained", metric: str = "succ
     """A job's rates, pooled over its targets, in the cells that fix the axes named by `cells`."""
     pooled = job.pooled
     return pooled[(pooled.cells == cells) & (pooled.patch == patch) & (pooled.metric == metric)]
+
+
+def look(number: int) -> dict[str, Any]:
+    """How one of LOOKS lines is drawn: when the colours run out, they return dashed and with open markers."""
+    is_open, place = divmod(number % LOOKS, len(COLOURS))
+    variant = {"linestyle": "--", "markerfacecolor": "white"} if is_open else {}
+    return {"color": COLOURS[place], "marker": MARKERS[place]} | variant
 
 
 def running_mean(values: pd.Series) -> pd.Series:

@@ -90,6 +90,7 @@ class ScanFiles:
             notes=notes,
             warnings=warnings,
             is_screened=is_screened,
+            is_defended="recovered" in self.answers,
             count=len(table),
             rows=ranked[:MOST_ROWS].to_dict("records"),
             pictures=[(folder / row["mask"], row) for row in pictured],

@@ -1,11 +1,14 @@
-"""The adaptive attacker's trade, by the weight of stealth: the Saliuitl paper's Figure 4(b)."""
+"""The adaptive attacker's trade, by the weight of stealth: the Saliuitl paper's Figures 4(b) and 4(c)."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 from patchsweep.evaluation.summary import AS_TRAINED
-from patchsweep.report.plotting import COLOURS, MARKERS, Drawing, cell_rates, new_figure, pages
+from patchsweep.report.comparison import defense_labels
+from patchsweep.report.plotting import Drawing, cell_rates, look, new_figure, pages
 from patchsweep.report.sweep import Job, Sweep
 from patchsweep.report.tables import subject
 
@@ -17,9 +20,9 @@ CURVES = {
 }
 
 
-def _series(sweep: Sweep) -> dict[str, list[Job]]:
-    """The jobs of one series differ in nothing but their stealth and their seed."""
-    others = [key for key in sweep.keys if key not in ("attack.stealth", "seed")]
+def _series(sweep: Sweep, *also: str) -> dict[str, list[Job]]:
+    """The jobs of one series differ in nothing but their stealth, their seed, and the groups in `also`."""
+    others = [key for key in sweep.keys if key not in ("attack.stealth", "seed") and key.partition(".")[0] not in also]
     series: dict[str, list[Job]] = {}
     for job in sweep.defended:
         if "stealth" in job.settings["attack"]:
@@ -44,19 +47,47 @@ def stealth_table(sweep: Sweep) -> pd.DataFrame:
 
 
 def drawings(sweep: Sweep) -> Iterator[Drawing]:
-    tables = [(title, _over_seeds(jobs)) for title, jobs in _series(sweep).items()]
+    compared = list(_across_defenses(sweep))
+    yield from compared
+    # A defense that flags nothing has its one telling curve in the figure above.
+    series = _series(sweep).items()
+    tables = [
+        (title, _over_seeds(jobs))
+        for title, jobs in series
+        if not compared or "threshold" in jobs[0].description["defense"]
+    ]
     for name, [(title, table)] in pages("stealth", [pair for pair in tables if pair[1].stealth.nunique() > 1], 1):
-        figure, weights = new_figure(3.3), sorted(set(table.stealth))
-        axes = figure.subplots()
-        for number, (metric, label) in enumerate(CURVES.items()):
-            rates = table[table.metric == metric].set_index("stealth").reindex(weights)
-            x = [place + 0.05 * (number - 1.5) for place in range(len(weights))]
-            mean, std = 100 * rates["mean"], 100 * rates["std"]
-            axes.errorbar(x, mean, std, label=label, color=COLOURS[number], marker=MARKERS[number], ms=4, capsize=2)
-        axes.set_xticks(range(len(weights)), [f"{weight:g}" for weight in weights])
-        axes.set(xlabel="Weight of stealth, γ", ylabel="Attacks (%)", ylim=(-3, 103))
-        axes.grid(axis="y", alpha=0.25)
-        figure.legend(title=title or None, loc="outside lower center", ncols=4)
+        curves = {label: table[table.metric == metric] for metric, label in CURVES.items()}
+        figure = _by_weight(curves, "Attacks (%)", title)
         figure.suptitle(f"The attacker who knows the defense: {subject(sweep)}")
         caption = f"Means over up to {table.seeds.max()} seeds, with one standard deviation. The real detector scores."
         yield Drawing(name, caption, figure)
+
+
+def _across_defenses(sweep: Sweep) -> Iterator[Drawing]:
+    labels, figures = defense_labels(sweep), []
+    for title, jobs in _series(sweep, "defense").items():
+        names = dict.fromkeys(labels[job] for job in jobs)
+        tables = {name: _over_seeds([job for job in jobs if labels[job] == name]) for name in names}
+        curves = {name: table[table.metric == "recovery_rate"] for name, table in tables.items()}
+        if len(curves) > 1 and pd.concat(curves).stealth.nunique() > 1:
+            figures.append((title, curves))
+    for name, [(title, curves)] in pages("stealth-defenses", figures, 1):
+        figure = _by_weight(curves, "Effective attacks recovered (%)", title)
+        figure.suptitle(f"Defenses under the patch that is made to evade Saliuitl: {subject(sweep)}")
+        caption = f"Means over up to {pd.concat(curves).seeds.max()} seeds, with one standard deviation."
+        yield Drawing(name, f"{caption} The attacker knows no other defense.", figure)
+
+
+def _by_weight(curves: dict[str, pd.DataFrame], ylabel: str, title: str) -> Figure:
+    figure, weights = new_figure(3.3), sorted(set(pd.concat(curves).stealth))
+    axes, keys = figure.subplots(), list[Any]()
+    for number, table in enumerate(curves.values()):
+        rates = table.set_index("stealth").reindex(weights)
+        x = [place + 0.2 * ((number + 0.5) / len(curves) - 0.5) for place in range(len(weights))]
+        keys.append(axes.errorbar(x, 100 * rates["mean"], 100 * rates["std"], ms=4, capsize=2, **look(number)))
+    axes.set_xticks(range(len(weights)), [f"{weight:g}" for weight in weights])
+    axes.set(xlabel="Weight of stealth, γ", ylabel=ylabel, ylim=(-3, 103))
+    axes.grid(axis="y", alpha=0.25)
+    figure.legend(keys, list(curves), title=title or None, loc="outside lower center", ncols=4)
+    return figure

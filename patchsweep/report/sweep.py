@@ -17,7 +17,7 @@ from patchsweep.files import read_json
 # Keys that change no result, and so never tell jobs apart.
 INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar")
 LONGEST_LABEL, MOST_KEYS_IN_LABEL = 32, 6
-ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "finds_boxes": False}
+ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "finds_boxes": False, "tuning": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,18 @@ class Job:
 
     @cached_property
     def _tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        return summarise(self.folder / layout.RECORDS, defended=self.is_defended, on_boxes=self.finds_boxes)
+        dial = self._dial["values"] if self._dial else ()
+        return summarise(self.folder / layout.RECORDS, defended=self.is_defended, on_boxes=self.finds_boxes, dial=dial)
+
+    @property
+    def _dial(self) -> dict[str, Any] | None:
+        return (self.description["defense"] or {}).get("dial")
+
+    @property
+    def operating_point(self) -> str:
+        """The value of the dial that the job ran with, where that is known."""
+        dial = self.description["tuning"] or self._dial
+        return f"{dial['key']}={dial['value']:g}" if dial else ""
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -73,10 +84,18 @@ class Job:
 
     @cached_property
     def tradeoff(self) -> pd.DataFrame:
-        """Empty for a defense with no detection threshold."""
-        if (chosen := self.description["defense"].get("threshold")) is None:
-            return pd.DataFrame(columns=TRADEOFF_COLUMNS)
-        return tradeoff_curve(self.folder / layout.RECORDS, chosen)
+        """Empty for a defense with neither a dial nor a detection threshold."""
+        records = self.folder / layout.RECORDS
+        if dial := self._dial:
+            return tradeoff_curve(records, dial["value"], dial["values"]).assign(dial=dial["key"])
+        if (chosen := self.description["defense"].get("threshold")) is not None:
+            return tradeoff_curve(records, chosen).assign(dial="score")
+        return pd.DataFrame(columns=TRADEOFF_COLUMNS)
+
+    @cached_property
+    def costs(self) -> pd.DataFrame:
+        path = self.folder / layout.COSTS
+        return pd.read_parquet(path) if path.exists() else pd.DataFrame()
 
     @property
     def is_translucent(self) -> bool:
@@ -153,6 +172,10 @@ class Sweep:
         telling = list(filter(is_telling, self.keys))
         # Joined runs may differ in more than a label can hold, and then go by their names.
         return telling if len(telling) <= MOST_KEYS_IN_LABEL else []
+
+    def defense_of(self, job: Job) -> str:
+        """A swept option goes by its own name, since two can configure one defense."""
+        return job.value("defense") if "defense" in self.keys else job.settings["defense"]["name"]
 
     @property
     def heading(self) -> str:

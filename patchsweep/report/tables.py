@@ -20,20 +20,20 @@ DEFENSE_RATES = {
 
 
 def summary_table(sweep: Sweep) -> pd.DataFrame:
-    return _joined(sweep, {job: job.summary for job in sweep.finished}, SUMMARY_COLUMNS).astype({"target": "Int64"})
+    return joined(sweep, {job: job.summary for job in sweep.finished}, SUMMARY_COLUMNS).astype({"target": "Int64"})
 
 
 def pooled_table(sweep: Sweep) -> pd.DataFrame:
-    return _joined(sweep, {job: job.pooled for job in sweep.finished}, POOLED_COLUMNS)
+    return joined(sweep, {job: job.pooled for job in sweep.finished}, POOLED_COLUMNS)
 
 
-def _joined(sweep: Sweep, tables: dict[Job, pd.DataFrame], columns: list[str]) -> pd.DataFrame:
+def joined(sweep: Sweep, tables: dict[Job, pd.DataFrame], columns: list[str]) -> pd.DataFrame:
     keys = [key for key in sweep.keys if key not in ("attack", "defense", *columns)]
     parts = [
         table.assign(
             job=job.name,
             attack=job.settings["attack"]["name"],
-            defense=job.settings["defense"]["name"],
+            defense=sweep.defense_of(job),
             **{key: job.value(key) for key in keys},
         )
         for job, table in tables.items()
@@ -42,11 +42,11 @@ def _joined(sweep: Sweep, tables: dict[Job, pd.DataFrame], columns: list[str]) -
     return pd.concat(parts, ignore_index=True)[header] if parts else pd.DataFrame(columns=header)
 
 
-def write_tables(sweep: Sweep, folder: Path, stealth: pd.DataFrame) -> None:
+def write_tables(sweep: Sweep, folder: Path, others: dict[str, pd.DataFrame]) -> None:
     write_csv(summary_table(sweep), folder / "summary.csv")
     write_csv(pooled_table(sweep), folder / "pooled.csv")
-    curves = _joined(sweep, {job: job.tradeoff for job in sweep.defended}, TRADEOFF_COLUMNS)
-    optional = {"location-groups.csv": location_groups(sweep), "tradeoff.csv": curves, "stealth.csv": stealth}
+    curves = joined(sweep, {job: job.tradeoff for job in sweep.defended}, TRADEOFF_COLUMNS)
+    optional = {"location-groups.csv": location_groups(sweep), "tradeoff.csv": curves, **others}
     for name, table in optional.items():
         (folder / name).unlink(missing_ok=True)
         if not table.empty:
@@ -91,16 +91,20 @@ def _of_detector(job: Job) -> dict[str, str]:
 
 def defense_headline(sweep: Sweep) -> pd.DataFrame:
     """One row of text per defended job, for the cell that is drawn as in training."""
-    return pd.DataFrame({sweep.heading: sweep.labels[job]} | _defense_row(job) for job in sweep.defended)
+    rows = ({sweep.heading: sweep.labels[job]} | _defense_row(job) for job in sweep.defended)
+    return pd.DataFrame(rows).fillna(UNDEFINED)
 
 
 def _defense_row(job: Job) -> dict[str, str]:
     rows = job.pooled[(job.pooled.cells == AS_TRAINED) & (job.pooled.patch == "trained")]
     passes = rows[rows.metric == "recovery_passes"].value.mean()
+    certified = job.summary[job.summary.metric.str.startswith("certified")].groupby("metric")
     return {
         "effective attacks": str(rows[rows.metric == "recovery_rate"].n.sum()),
         **{title: with_interval(rows[rows.metric == metric]) for title, metric in DEFENSE_RATES.items()},
         "passes": UNDEFINED if pd.isna(passes) else f"{passes:.1f}",
+        **({"setting": job.operating_point} if job.operating_point else {}),
+        **{str(metric).replace("_", " "): with_interval(rows) for metric, rows in certified},
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from patchsweep.defenses.base import Guard
 from patchsweep.defenses.none import NoDefense
 from patchsweep.errors import InputError
 from patchsweep.evaluation.controls import controls
+from patchsweep.evaluation.cost import save_costs
 from patchsweep.evaluation.coverage import check_some_have_boxes, left_out_notes
 from patchsweep.evaluation.evaluator import Evaluator
-from patchsweep.evaluation.examples import first_attacked, save_examples, save_stages
+from patchsweep.evaluation.examples import COUNT, attacked_images, save_examples, save_stages
 from patchsweep.evaluation.records import write_records
 from patchsweep.evaluation.trials import FixedAttacks, PatchesOnBoxes, PlacedPatches, Trials
+from patchsweep.evaluation.tuning import Tuned
 from patchsweep.files import write_json
 from patchsweep.tasks.settings import Settings
 from patchsweep.victims.base import Victim
@@ -48,13 +51,25 @@ class Evaluation:
             raise InputError("report.runs is read only by task=report. Add task=report to the command.")
         settings.logger.check()
         settings.check_suits_victim()
+        settings.check_defense_suits_victim()
         if isinstance(settings.attack, ImageAttack):
             return _checked_fixed(settings, settings.attack)
         return _checked_universal(settings, settings.attack)
 
     def run(self, folder: Path) -> None:
+        defense = self.settings.defense
+        guard = defense.guard(self.bench)
+        if not self.settings.is_tuned:
+            self._run(guard, None, folder)
+            return
+        tuned = self.settings.tuning.run(defense, guard, self.settings.attack, self.bench, self.targets)
+        guard.turn(tuned.value)
+        # An attacker who knows the defense knows it as it was tuned.
+        known = defense.model_copy(update={tuned.key: (tuned.value,)})
+        replace(self, bench=replace(self.bench, defense=known))._run(guard, tuned, folder)
+
+    def _run(self, guard: Guard, tuned: Tuned | None, folder: Path) -> None:
         attack = self.settings.attack
-        guard = self.settings.defense.guard(self.bench)
         guard.export(folder)
         run = (
             self._run_fixed(attack, guard, folder)
@@ -62,13 +77,14 @@ class Evaluation:
             else self._run_universal(attack, guard, folder)
         )
         run["notes"] = run["notes"] + left_out_notes(self.bench, self.splits.test, self.targets)
-        run["warnings"] += guard.review() + self._overlap()
+        run["warnings"] += guard.review() + (tuned.review() if tuned else []) + self._overlap()
+        run["tuning"] = tuned and tuned.describe()
         write_json(folder / layout.DESCRIPTION, self._description(guard) | run)
 
     def _run_universal(self, attack: Attack, guard: Guard, folder: Path) -> dict[str, Any]:
         proposed = attack.propose(self.bench, self.targets)
         _export(proposed, folder)
-        trained = [candidate for candidate in proposed if candidate.kind == "trained"]
+        trained = [candidate for candidate in proposed if candidate.kind == "trained" and self.settings.test.controls]
         untrained = [control for candidate in trained for control in controls(candidate, self.bench.seed)]
         cells = self.settings.test.cells(self.bench.support)
         # A defense would spend most of its time on the noise, and the undefended job has the controls' curves.
@@ -91,7 +107,7 @@ class Evaluation:
                 to_pil_image(patch).save(
                     folder / (layout.UNTARGETED_PATCH if target is None else layout.patch_file(target))
                 )
-        return self._test(FixedAttacks(self.bench, attacks), guard, folder) | {
+        return self._test(FixedAttacks(self.bench, attacks, self.settings.test.controls), guard, folder) | {
             "training": None,
             "placed_as_trained": True,
             "notes": [
@@ -106,7 +122,12 @@ class Evaluation:
         victim, trainer, test = self.bench.victim, self.settings.trainer, self.splits.test
         evaluator = Evaluator(victim, guard, self.settings.test.batch_size, trainer.device, trainer.enable_progress_bar)
         write_records(folder / layout.RECORDS, evaluator.records(test, trials))
-        shown = first_attacked(victim, test, trials, self.targets)
+        if self._is_defended:
+            timed = (
+                one for one in attacked_images(victim, test, trials, self.targets) if one.subject.patch == "trained"
+            )
+            save_costs(folder / layout.COSTS, victim, guard, islice(timed, self.settings.test.timed))
+        shown = list(islice(attacked_images(victim, test, trials, self.targets), COUNT))
         examples = save_examples(folder, victim, shown, defended=self._is_defended)
         return {"examples": examples, "stages": save_stages(folder, victim, guard, shown)}
 

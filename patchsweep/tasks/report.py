@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from patchsweep.errors import InputError
+from patchsweep.report.cost import cost_table
 from patchsweep.report.figures import save_figures
+from patchsweep.report.leaderboard import boards_text, write_boards
 from patchsweep.report.page import write_page
 from patchsweep.report.stealth import stealth_table
 from patchsweep.report.sweep import Sweep, read_sweeps
@@ -34,8 +36,9 @@ class ReportTask(Schema):
 
 def publish(sweep: Sweep, folder: Path, logger: LoggerSettings) -> None:
     """Write the tables, figures and page into `folder`, print the headline table, and tell W&B."""
-    write_tables(sweep, folder, stealth_table(sweep))
+    write_tables(sweep, folder, {"stealth.csv": stealth_table(sweep), "cost.csv": cost_table(sweep)})
+    write_boards(sweep, folder)
     figures = save_figures(sweep, folder)
     page = write_page(sweep, figures, folder)
     log_sweep(logger, sweep, figures, folder)
-    print(f"\n{terminal_text(sweep)}\n\nReport: {page}")
+    print(f"\n{terminal_text(sweep)}\n\n{boards_text(sweep)}Report: {page}")

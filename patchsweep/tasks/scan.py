@@ -35,6 +35,7 @@ class Scan:
                 "same kind with data=folder data.root=/path/to/clean, or a saved defense with defense.path=."
             )
         settings.logger.check()
+        settings.check_defense_suits_victim()
         victim = settings.victim.load()
         # The whole folder, whatever the data set's layout: a screen must not pass over files.
         examples = every_image(data.test_root, victim.image_size)
@@ -53,4 +54,9 @@ class Scan:
                 bar.update(len(batch))
         warnings = guard.review() + overlap_warnings(self.examples, {"defense": self.settings.defense.known_images()})
         notes = self.notes + ([summary] if (summary := guard.describe().get("summary")) else [])
+        if len((defense := self.settings.defense).candidates) > 1:
+            notes.append(
+                f"A scan has no attacks to tune on, so defense.{defense.dial} is the usual {defense.candidates[0]:g}. "
+                "The report of a sweep on such images gives the value to set."
+            )
         print(scanned.write(notes, warnings))

@@ -1,6 +1,7 @@
 """The whole typed configuration of a job."""
 
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from typing import Literal
 
 from patchsweep.attacks.base import Attack, ImageAttack, Workbench
@@ -11,6 +12,7 @@ from patchsweep.data.source import DataSource, Splits
 from patchsweep.defenses.base import Defense
 from patchsweep.errors import InputError
 from patchsweep.evaluation.grid import Grid
+from patchsweep.evaluation.tuning import Tuning
 from patchsweep.files import make_folder
 from patchsweep.geometry.ranges import Location, Ranges, Support
 from patchsweep.geometry.scenarios import Scenario
@@ -19,6 +21,9 @@ from patchsweep.schema import Component, Schema, UserPath
 from patchsweep.tasks.report import ReportSettings
 from patchsweep.victims.base import Victim, VictimSource
 from patchsweep.victims.finetuning import Finetuning
+
+# The keys of `test` that are no part of its grid.
+ALWAYS_USED = {"images", "batch_size", "controls", "timed"}
 
 
 class LocationSettings(Schema):
@@ -43,6 +48,7 @@ class Settings(Schema):
     location: LocationSettings
     target: Targets
     test: Grid
+    tuning: Tuning
     trainer: TrainerSettings
     logger: LoggerSettings
     report: ReportSettings
@@ -51,6 +57,17 @@ class Settings(Schema):
     @property
     def support(self) -> Support:
         return self.transform.support(self.location.name)
+
+    @property
+    def is_tuned(self) -> bool:
+        return self.task == "evaluate" and len(self.defense.candidates) > 1
+
+    def check_defense_suits_victim(self) -> None:
+        name = self.defense.name
+        if self.victim.finds_boxes and not self.defense.on_detectors:
+            raise InputError(f"defense={name} is for classifiers. On a detector, the certifiable one is objectseeker.")
+        if not self.victim.finds_boxes and not self.defense.on_classifiers:
+            raise InputError(f"defense={name} is for detectors. On a classifier, the certifiable one is patchcleanser.")
 
     def check_suits_victim(self) -> None:
         name = self.attack.name
@@ -89,7 +106,7 @@ class Settings(Schema):
             self.seed,
             lookup,
             test_images=self.test.images if capped else None,
-            fitting=fitting or self.defense.is_fitted,
+            fitting=fitting or self.defense.is_fitted or self.is_tuned,
             known=known | self.defense.known_images() | victim.known_images,
         )
         return splits.kept_if_sized(victim.image_size)
@@ -108,7 +125,10 @@ class Settings(Schema):
             self.scenario.any_class,
             defense=self.defense,
         )
+        bench = replace(bench, patch_bound=self.attack.patch_bound(bench))
         self.defense.check(bench)
+        if self.is_tuned:
+            self.tuning.check(self.defense, self.attack, bench)
         make_folder(self.store, "store")
         return bench
 
@@ -119,7 +139,7 @@ def check_jobs_differ(jobs: Sequence[Settings]) -> None:
     for job in jobs:
         if not isinstance(job.attack, ImageAttack):
             return
-        ignored = dict.fromkeys(job.attack.ignored_settings) | {"test": (job.test.images, job.test.batch_size)}
+        ignored = dict.fromkeys(job.attack.ignored_settings) | {"test": job.test.model_dump(include=ALWAYS_USED)}
         if job.victim.finds_boxes and job.attack.is_placed_on_boxes:
             del ignored["transform"]
         used.add(repr(dict(job) | ignored))

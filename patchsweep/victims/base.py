@@ -5,9 +5,10 @@ What differs between classification and detection is abstract here: what an answ
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import asdict
 from functools import cached_property
+from itertools import islice
 from typing import Any, ClassVar, Self
 
 import torch
@@ -112,6 +113,18 @@ class Victim(nn.Module, ABC):
 
     def predict(self, images: Tensor) -> Answers:
         return self.decide(self.outputs(images))
+
+    def predict_each(self, images: Iterable[Tensor]) -> list[Tensor]:
+        """For (3, H, W) images that are made as they are needed, so that only one batch of them exists at a time."""
+        waiting, answers = iter(images), list[Tensor]()
+        while batch := list(islice(waiting, self.copies_together)):
+            answers.extend(self.predict(torch.stack(batch).to(self.device)))
+        return answers
+
+    @property
+    def copies_together(self) -> int:
+        """How many altered copies of an image share a batch. A larger one would leave a CPU's cache."""
+        return 4 if self.device.type == "cpu" else 64
 
     @cached_property
     def has_gradient(self) -> bool:

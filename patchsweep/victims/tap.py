@@ -1,21 +1,16 @@
 """A layer's feature map, read off the forward pass that gives the prediction."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from functools import lru_cache
-from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
-from patchsweep.errors import InputError, some_of, suggestion
+from patchsweep.errors import InputError
 from patchsweep.victims.base import Answers, Victim
+from patchsweep.victims.layers import early_layers, listening, located
 
 PROBES_TOGETHER = 8
-
-
-class _Reached(Exception):
-    """Ends a forward pass whose later layers are not needed."""
 
 
 class Tap:
@@ -28,7 +23,7 @@ class Tap:
         if max(self._rows.float().mean(), self._columns.float().mean()) >= 1 / 2:
             raise InputError(
                 f"Each cell of the layer {self.layer} sees much of the image, so it cannot locate a patch. "
-                f"Set defense.layer to an earlier one, such as {_early_layers(victim)}."
+                f"Set defense.layer to an earlier one, such as {early_layers(victim)}."
             )
 
     @property
@@ -37,19 +32,19 @@ class Tap:
 
     def __call__(self, images: Tensor) -> tuple[Answers, Tensor]:
         """The victim's answers and the (N, h, w) maps."""
-        with _listening([self._module]) as heard:
+        with listening([self._module]) as heard:
             outputs = self.victim.outputs(images, unprepared=self._unprepared)
         return self.victim.decide(outputs), heard[self._module]
 
     def maps(self, images: Tensor) -> Tensor:
         """The maps alone, for the price of the layers up to this one."""
-        with _listening([self._module], stop=True) as heard:
+        with listening([self._module], stop=True) as heard:
             self.victim.outputs(images, unprepared=self._unprepared)
         return heard[self._module]
 
     def tracked_maps(self, images: Tensor) -> Tensor:
         """The maps with their gradient."""
-        with _listening([self._module], stop=True) as heard:
+        with listening([self._module], stop=True) as heard:
             self.victim(images, unprepared=self._unprepared)
         return heard[self._module]
 
@@ -58,25 +53,9 @@ class Tap:
         return self._rows.T.float() @ cells.float() @ self._columns.float() > 0
 
     def _locate(self) -> tuple[nn.Module, bool]:
-        """Preparing a victim merges and reorders layers, so find the one whose output equals the named one's.
-
-        If none does, the unprepared model has to run.
-        """
-        victim = self.victim
-        named = dict(victim.original.named_modules())
-        if self.layer not in named:
-            hint = suggestion(self.layer, named) or f" Its first layers are {_early_layers(victim)}."
-            raise InputError(f"defense.layer={self.layer} is not a layer of {victim.name}.{hint}")
-        probe = victim.probe()
-        wanted = _outputs(victim, probe, unprepared=True).get(named[self.layer])
-        if wanted is None:
-            raise InputError(
-                f"defense.layer={self.layer} gives no (N, C, H, W) feature map. Try {_early_layers(victim)}."
-            )
-        for module, output in _outputs(victim, probe, unprepared=False).items():
-            if output.shape == wanted.shape and (output - wanted).abs().max() <= 1e-4 * wanted.abs().max():
-                return module, False
-        return named[self.layer], True
+        """If no prepared layer gives the named one's output, the unprepared model has to run."""
+        [named], [twin] = located(self.victim, [self.layer], "defense.layer")
+        return (named, True) if twin is None else (twin, False)
 
     def _lines_seen(self, dimension: int) -> Tensor:
         """(cells, pixels) along one axis. A line of NaN shows in exactly the cells that depend on it."""
@@ -86,7 +65,7 @@ class Tap:
             lines = lines[:, None, :, None] if dimension == 2 else lines[:, None, None, :]
             probes = torch.where(lines, torch.nan, 0.5).expand(-1, 3, *self.victim.image_size)
             # cuDNN may convolve through a transform, which would spread NaN further.
-            with _listening([self._module], stop=True) as heard, torch.no_grad(), torch.backends.cudnn.flags(False):
+            with listening([self._module], stop=True) as heard, torch.no_grad(), torch.backends.cudnn.flags(False):
                 model(self.victim.normalised(probes.to(self.victim.device)))
             seen.append(heard[self._module].isnan().any(dim=2 if dimension == 2 else 1).cpu())
         return torch.cat(seen).T
@@ -96,39 +75,11 @@ class Tap:
 tap_of: Callable[[Victim, str | None], Tap] = lru_cache(maxsize=1)(Tap)
 
 
-@contextmanager
-def _listening(modules: list[nn.Module], *, stop: bool = False) -> Iterator[dict[nn.Module, Tensor]]:
-    """Collect the channel sum of each module's first (N, C, H, W) output."""
-    heard: dict[nn.Module, Tensor] = {}
-
-    def listen(module: nn.Module, _inputs: object, output: object) -> None:
-        if module not in heard and isinstance(output, Tensor) and output.ndim == 4:
-            heard[module] = output.sum(dim=1)
-            if stop:
-                raise _Reached
-
-    with ExitStack() as hooks, suppress(_Reached):
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(listen))
-        yield heard
-
-
-def _outputs(victim: Victim, probe: Tensor, *, unprepared: bool) -> dict[nn.Module, Tensor]:
-    with _listening(list((victim.original if unprepared else victim.model).modules())) as heard:
-        victim.outputs(probe, unprepared=unprepared)
-    return heard
-
-
 def _default_layer(victim: Victim) -> str:
     if layer := victim.early_layer():
         return layer
     wanted = "second spatial layer" if victim.finds_boxes else "max-pool"
     raise InputError(
         f"{victim.name} has no {wanted} to take the feature map from. "
-        f"Set defense.layer to an early layer, such as {_early_layers(victim)}."
+        f"Set defense.layer to an early layer, such as {early_layers(victim)}."
     )
-
-
-def _early_layers(victim: Victim) -> str:
-    spatial = (name for name, module in victim.original.named_modules() if isinstance(module, nn.Conv2d | nn.MaxPool2d))
-    return some_of(islice(spatial, 3)) or "one with an (N, C, H, W) output"

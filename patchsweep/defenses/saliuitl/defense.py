@@ -13,23 +13,31 @@ from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
 from patchsweep.defenses.saliuitl.recovery import Recovery
 from patchsweep.defenses.saliuitl.training import Training
 from patchsweep.errors import InputError
-from patchsweep.schema import UserPath, shipped
+from patchsweep.schema import Many, UserPath, shipped
 from patchsweep.victims.tap import tap_of
 
 log = logging.getLogger(__name__)
-FALSE_ALARM_RATE = 0.02
+FALSE_ALARM_RATES = (0.02, 0.01, 0.05, 0.1, 0.2, 0.5)
 
 
 class Saliuitl(Defense, Ensemble):
+    dial = "false_alarm_rate"
+
     path: UserPath | None
     layer: str | None
-    false_alarm_rate: Annotated[float, Field(gt=0, lt=1)] | None
+    false_alarm_rate: Many[Annotated[float, Field(gt=0, lt=1)]]
     recovery: Recovery
     training: Training
 
     @property
     def is_fitted(self) -> bool:
         return self.path is None
+
+    @property
+    def candidates(self) -> tuple[float, ...]:
+        if given := super().candidates:
+            return given
+        return (load_saved(self.path).about["false_alarm_rate"],) if self.path else FALSE_ALARM_RATES
 
     @property
     def ensemble(self) -> Ensemble:
@@ -56,7 +64,7 @@ class Saliuitl(Defense, Ensemble):
         if not self.path:
             tap = tap_of(bench.victim, self.layer)
             detector, epochs = self.training.fit(bench, tap, self.ensemble)
-            return SaliuitlGuard(tap, detector, self.false_alarm_rate or FALSE_ALARM_RATE, self.recovery, epochs)
+            return SaliuitlGuard(tap, detector, self.candidates[0], self.recovery, epochs)
         detector = load_saved(self.path)
         tap = detector.tap_for(bench.victim, self.layer, self.ensemble)
         if changed := [
@@ -67,4 +75,4 @@ class Saliuitl(Defense, Ensemble):
             log.warning(
                 "Recovery follows this command's defense.recovery; the file was saved with %s", " ".join(changed)
             )
-        return SaliuitlGuard(tap, detector, self.false_alarm_rate or detector.about["false_alarm_rate"], self.recovery)
+        return SaliuitlGuard(tap, detector, self.candidates[0], self.recovery)

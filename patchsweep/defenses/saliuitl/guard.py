@@ -1,6 +1,7 @@
 """The fitted defense: one forward pass for every image, and recovery for those that it flags."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -18,6 +19,7 @@ from patchsweep.defenses.saliuitl.detector import ATTACKED, CLEAN, Detector
 from patchsweep.defenses.saliuitl.ensemble import attribute_curves, binary_maps
 from patchsweep.defenses.saliuitl.recovery import Recovery
 from patchsweep.errors import InputError
+from patchsweep.victims.base import Answers
 from patchsweep.victims.object_detector import ObjectDetector
 from patchsweep.victims.tap import Tap
 
@@ -32,8 +34,19 @@ class SaliuitlGuard(Guard):
         epochs: pd.DataFrame | None = None,
     ) -> None:
         self.tap, self.detector, self.recovery, self.epochs = tap, detector, recovery, epochs
-        self.ensemble, self.false_alarm_rate = detector.ensemble, false_alarm_rate
-        self.threshold = detector.threshold(false_alarm_rate)
+        self.ensemble = detector.ensemble
+        self.turn(false_alarm_rate)
+
+    def turn(self, value: float) -> None:
+        self.false_alarm_rate, self.threshold = value, self.detector.threshold(value)
+
+    def answers(self, images: Tensor, values: Sequence[float]) -> list[Answers]:
+        thresholds = [self.detector.threshold(value) for value in values]
+        verdict = self._judge(images, recover_above=min(thresholds))
+        assert verdict.score is not None and verdict.if_flagged is not None
+        rows = list(zip(verdict.score, verdict.if_flagged, verdict.prediction, strict=True))
+        gather = self.tap.victim.gather
+        return [gather([new if score > threshold else own for score, new, own in rows]) for threshold in thresholds]
 
     def __call__(self, images: Tensor) -> Verdict:
         """Judge (N, 3, H, W) floats in [0, 1] of the victim's size, on the device that they are on."""
@@ -55,6 +68,9 @@ class SaliuitlGuard(Guard):
         return load_batch(examples, victim.preprocessing).contiguous()
 
     def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
+        return self._judge(images, recover_above=-math.inf if recover_all else self.threshold)
+
+    def _judge(self, images: Tensor, *, recover_above: float) -> Verdict:
         prediction, feature_maps = self.tap(images)
         maps = feature_maps.cpu().numpy()
         score = self.detector.scores(self.ensemble.curves(maps))
@@ -62,7 +78,7 @@ class SaliuitlGuard(Guard):
         passes = torch.full((len(images),), NOT_RUN)
         recovered, if_flagged = list(prediction), list(passes.clone())
         masks = torch.zeros(len(images), *images.shape[2:], dtype=torch.bool)
-        for index in np.flatnonzero(flagged.numpy() | recover_all).tolist():
+        for index in np.flatnonzero(flagged | (score > recover_above)).tolist():
             outcome = self.recovery.recover(
                 self.tap, self.ensemble, images[index].cpu(), maps[index], prediction[index]
             )

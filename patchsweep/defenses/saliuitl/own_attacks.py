@@ -13,7 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from patchsweep.attacks.ascent import PAPER_STEP_SIZE, Ascent, BoxAscent, LabelAscent, default_side
+from patchsweep.attacks.ascent import PAPER_STEP_SIZE, Ascent, BoxAscent, LabelAscent
 from patchsweep.attacks.bank import Steps
 from patchsweep.attacks.base import Workbench
 from patchsweep.attacks.hiding import HidingAttack
@@ -22,7 +22,7 @@ from patchsweep.errors import InputError
 from patchsweep.geometry.boxes import CLASS
 from patchsweep.geometry.on_boxes import cut_for, lay_out
 from patchsweep.geometry.ranges import Support
-from patchsweep.geometry.scenarios import Scenario, check_fit
+from patchsweep.geometry.scenarios import Scenario, check_fit, default_side
 from patchsweep.hashing import random_stream
 from patchsweep.progress import progress_bar
 from patchsweep.schema import Many, Schema, shipped

@@ -1,0 +1,4 @@
+defaults: [pad, _self_]
+
+name: pad_region
+segmenter: null

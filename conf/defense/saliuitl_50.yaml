@@ -1,0 +1,5 @@
+defaults: [saliuitl, _self_]
+
+name: saliuitl_50
+thresholds: 50
+recovery: {thresholds: 50}

@@ -1,0 +1,17 @@
+# @package _global_
+# The Saliuitl paper's Figure 4(c).
+defaults:
+  - override /victim: darknet
+  - override /attack: adaptive
+  - override /test: as_trained
+
+attack: {steps: 10000, batch_size: 8}
+test: {controls: false, timed: 0}
+tuning: {images: 100}
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      seed: 0,1,2,3,4
+      attack.stealth: 0,0.0001,0.001,0.01,0.1,0.5,0.95
+      defense: nutnet,pad,jedi,themis,objectseeker,fns

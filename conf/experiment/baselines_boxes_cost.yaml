@@ -1,0 +1,14 @@
+# @package _global_
+# Figure 4(a) on a detector.
+defaults:
+  - override /victim: darknet
+  - override /test: as_trained
+
+attack: {steps: 10000, batch_size: 8}
+test: {controls: false, images: 128, timed: 100}
+tuning: {images: 100}
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      defense: saliuitl_4,saliuitl_10,saliuitl,saliuitl_50,nutnet,pad,jedi,themis,fns,objectseeker

@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - baselines_cost
+  - _self_
+
+attack: {steps: 100}
+test: {images: 10, timed: 8}
+tuning: {images: 12}
+trainer: {precision: auto}
+hydra:
+  sweeper:
+    params:
+      defense: saliuitl_4,saliuitl_10,saliuitl,saliuitl_50,nutnet,jedi,themis,fns,patchcleanser

@@ -1,0 +1,1 @@
+"""Jedi (Tarchoun et al., 2023): inpaint the regions of high entropy."""

@@ -1,0 +1,82 @@
+"""`defense=jedi`: from entropy maps to a mask, which an autoencoder completes."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import cv2
+import torch
+from pydantic import Field
+from skimage.measure import label
+from torch import Tensor
+
+from patchsweep.attacks.base import Workbench
+from patchsweep.defenses.base import Defense, Dial
+from patchsweep.defenses.dialled import MaskingGuard
+from patchsweep.defenses.jedi.autoencoder import MaskTraining, completed
+from patchsweep.defenses.windows import as_array, entropy, grey_windows, painted, smallest_window
+
+SMALLEST_REGION, INPAINTING_RADIUS = 0.005, 3
+
+
+class Entropies(NamedTuple):
+    patch_mean: float
+    patch_std: float
+    clean_mean: float
+    clean_std: float
+
+
+# The authors' figures, by the window's size over the smallest.
+STATISTICS = {
+    1: Entropies(5.32, 0.32, 2.75, 1.16),
+    1.5: Entropies(6.06, 0.34, 3.19, 1.13),
+    2: Entropies(6.47, 0.35, 3.47, 1.07),
+}
+
+
+class Jedi(Defense):
+    dial = "tolerance"
+
+    tolerance: Dial[float]
+    cut: Annotated[float, Field(gt=0, lt=1)] | None
+    training: MaskTraining
+
+    def guard(self, bench: Workbench) -> "JediGuard":
+        return JediGuard(self, bench)
+
+
+def suspicion(image: Tensor) -> Tensor:
+    """(H, W): the tolerance below which a pixel's entropy exceeds τ, for one of the three windows."""
+    maps = []
+    for factor, known in STATISTICS.items():
+        stride = math.ceil(factor * smallest_window(image) / 2)
+        # The authors' windows span one more pixel than they are said to, and STATISTICS are of those.
+        bits = entropy(grey_windows(image, stride, 2 * stride + 1))
+        offset = (bits.mean() - known.clean_mean) / known.clean_std - 2 * (1 - known.clean_mean / known.patch_mean)
+        maps.append(painted((bits - known.patch_mean) / known.patch_std - offset, stride, image))
+    return torch.stack(maps).amax(dim=0)
+
+
+def without_specks(mask: Tensor) -> Tensor:
+    regions = torch.from_numpy(label(mask.numpy())).long()
+    return mask & (regions.flatten().bincount() >= SMALLEST_REGION * mask.numel())[regions]
+
+
+class JediGuard(MaskingGuard):
+    def __init__(self, settings: Jedi, bench: Workbench) -> None:
+        self.cut, self.network = settings.cut, None if settings.cut is None else settings.training.fit(bench)
+        super().__init__(settings, bench.victim, depends_on=(bench.seed,))
+
+    def masks(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
+        levels = suspicion(image)
+        masks = [without_specks(levels > tolerance) for tolerance in values]
+        if self.network is None or self.cut is None:
+            return masks
+        return [completed(self.network, mask) > self.cut if mask.any() else mask for mask in masks]
+
+    def filled(self, image: Tensor, mask: Tensor) -> Tensor:
+        # OpenCV would hand back the image, patch and all, when no pixel is left to fill from.
+        if mask.all():
+            return torch.full_like(image, 0.5)
+        inpainted = cv2.inpaint(as_array(image), mask.byte().numpy(), INPAINTING_RADIUS, cv2.INPAINT_TELEA)
+        return torch.where(mask, torch.from_numpy(inpainted).permute(2, 0, 1) / 255, image)

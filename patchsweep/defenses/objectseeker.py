@@ -1,0 +1,75 @@
+"""ObjectSeeker (Xiang et al., 2023): detect on each side of many lines, and add the boxes that only then appear."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+from torchvision.ops import box_area
+
+from patchsweep.attacks.base import Workbench
+from patchsweep.defenses.base import Defense, Dial
+from patchsweep.defenses.dialled import DialledGuard
+from patchsweep.geometry.boxes import CLASS, CORNERS, SCORE
+from patchsweep.victims.base import Victim
+
+CLUSTERING_IOA = 0.9
+
+
+class ObjectSeeker(Defense):
+    on_classifiers = False
+    dial = "confidence"
+
+    confidence: Dial[Annotated[float, Field(gt=0, lt=1)]]
+    lines: Annotated[int, Field(ge=0, le=100)]
+    fragment_ioa: Annotated[float, Field(gt=0, le=1)]
+
+    def guard(self, bench: Workbench) -> "ObjectSeekerGuard":
+        return ObjectSeekerGuard(self, bench.victim)
+
+
+def halves(image_size: Sequence[int], lines: int) -> Iterator[tuple[slice, slice]]:
+    """The rows and the columns that each masked copy loses."""
+    for axis, length in enumerate(image_size):
+        for line in range(step := math.ceil(length / (lines + 1)), length, step):
+            for side in (slice(line), slice(line, None)):
+                yield (slice(None), side) if axis else (side, slice(None))
+
+
+def ioa(boxes: Tensor, others: Tensor) -> Tensor:
+    """(n, m): the share of each box that lies in each of the others."""
+    low, high = torch.maximum(boxes[:, None, :2], others[:, :2]), torch.minimum(boxes[:, None, 2:4], others[:, 2:4])
+    return (high - low).clamp(min=0).prod(dim=2) / box_area(boxes[:, CORNERS])[:, None]
+
+
+def with_new_boxes(base: Tensor, masked: Tensor, fragment_ioa: float) -> Tensor:
+    """The base boxes, and one that encloses each cluster of the masked copies' boxes that are no fragments of them."""
+    new = masked[~(ioa(masked, base) >= fragment_ioa).any(dim=1)]
+    count, labels = connected_components((ioa(new, new) >= CLUSTERING_IOA).numpy(), directed=False)
+    clusters = (new[labels == label] for label in range(count))
+    enclosing = [
+        torch.cat([boxes[:, :2].amin(dim=0), boxes[:, 2:CLASS].amax(dim=0), boxes[0, CLASS:]])[None]
+        for boxes in clusters
+    ]
+    return torch.cat([base, *enclosing])
+
+
+class ObjectSeekerGuard(DialledGuard):
+    def __init__(self, settings: ObjectSeeker, victim: Victim) -> None:
+        super().__init__(settings, victim, depends_on=())
+        self.settings = settings
+
+    def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
+        [base] = self.victim.predict(image[None])
+        copies = (_blackened(image, *half) for half in halves(self.victim.image_size, self.settings.lines))
+        masked = torch.cat([base[:0], *self.victim.predict_each(copies)])
+        return [with_new_boxes(base, masked[masked[:, SCORE] > value], self.settings.fragment_ioa) for value in values]
+
+
+def _blackened(image: Tensor, rows: slice, columns: slice) -> Tensor:
+    copy = image.clone()
+    copy[:, rows, columns] = 0
+    return copy

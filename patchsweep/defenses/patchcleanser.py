@@ -1,0 +1,118 @@
+"""PatchCleanser (Xiang et al., 2022): two rounds of masking, which can prove that no patch changes a label."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations, product
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from patchsweep.attacks.base import Workbench
+from patchsweep.defenses.base import Defense, Dial, PatchSize, patch_side
+from patchsweep.defenses.dialled import DialledGuard
+from patchsweep.errors import InputError
+
+# The first row or column and the one after the last, for each axis.
+Mask = tuple[tuple[int, int], tuple[int, int]]
+# The labels of one image, each under one or two masks.
+Classify = Callable[[Sequence[tuple[Mask, ...]]], list[int]]
+
+
+class PatchCleanser(Defense):
+    on_detectors = False
+    dial = "masks"
+
+    masks: Dial[Annotated[int, Field(ge=2, le=12)]]
+    patch_size: PatchSize
+    certify: bool
+
+    def check(self, bench: Workbench) -> None:
+        if (side := patch_side(self.patch_size, bench)) >= min(bench.victim.image_size):
+            raise InputError(f"A mask for patches of {side} px would span the image. Lower defense.patch_size.")
+
+    def guard(self, bench: Workbench) -> "PatchCleanserGuard":
+        return PatchCleanserGuard(self, bench)
+
+
+def covering_masks(image_size: Sequence[int], patch: int, per_axis: int) -> list[Mask]:
+    """At most per_axis² masks, of which one holds the whole of any square patch of that side."""
+
+    def spans(length: int) -> list[tuple[int, int]]:
+        stride = math.ceil((length - patch + 1) / per_axis)
+        side = min(patch + stride - 1, length)
+        return [(start, start + side) for start in dict.fromkeys([*range(0, length - side + 1, stride), length - side])]
+
+    return list(product(spans(image_size[0]), spans(image_size[1])))
+
+
+def double_masking(classify: Classify, masks: Sequence[Mask], together: int) -> int:
+    """The label of the first dissenting mask that every second mask confirms, or else the majority's."""
+    labels = dict(zip(masks, classify([(mask,) for mask in masks]), strict=True))
+    [(majority, _)] = Counter(sorted(labels.values())).most_common(1)
+    for mask, label in labels.items():
+        # Masks that gave a third label are the likeliest to refute this one, so they go first.
+        others = sorted((other for other in masks if other != mask), key=lambda m: labels[m] in (majority, label))
+        if label != majority and _all_give(label, classify, [(mask, other) for other in others], together):
+            return label
+    return majority
+
+
+def is_certified(classify: Classify, masks: Sequence[Mask], together: int) -> bool:
+    """Whether every mask and every pair of masks gives one label."""
+    [label] = classify([(masks[0],)])
+    # Two masks near the centre hide the most of a typical object, so those pairs fail soonest.
+    middle = [(first[0] + last[1]) / 2 for first, last in zip(masks[0], masks[-1], strict=True)]
+    away = {mask: math.dist([sum(span) / 2 for span in mask], middle) for mask in masks}
+    pairs = sorted(combinations(masks, 2), key=lambda pair: away[pair[0]] + away[pair[1]])
+    return _all_give(label, classify, [*((mask,) for mask in masks[1:]), *pairs], together)
+
+
+def _all_give(label: int, classify: Classify, maskings: Sequence[tuple[Mask, ...]], together: int) -> bool:
+    starts = range(0, len(maskings), together)
+    return all(set(classify(maskings[start : start + together])) == {label} for start in starts)
+
+
+class PatchCleanserGuard(DialledGuard):
+    def __init__(self, settings: PatchCleanser, bench: Workbench) -> None:
+        self.bound = patch_side(settings.patch_size, bench)
+        super().__init__(settings, bench.victim, depends_on=(self.bound,))
+        # Patches that lie apart carry no guarantee, and a figure beside them would read as one.
+        self.certifies = settings.certify and bench.scenario in ("single", "triangle")
+
+    def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
+        classify, together = self._classifier(image), self.victim.copies_together
+        return [torch.tensor(double_masking(classify, self._masks(value), together)) for value in values]
+
+    def certify(self, images: Tensor) -> Tensor | None:
+        if not self.certifies:
+            return None
+        masks, together = self._masks(self.value), self.victim.copies_together
+        return torch.tensor([is_certified(self._classifier(image), masks, together) for image in images])
+
+    def _masks(self, per_axis: float) -> list[Mask]:
+        return covering_masks(self.victim.image_size, self.bound, int(per_axis))
+
+    def _classifier(self, image: Tensor) -> Classify:
+        known: dict[frozenset[Mask], int] = {}
+
+        def classify(maskings: Sequence[tuple[Mask, ...]]) -> list[int]:
+            keys = [frozenset(masks) for masks in maskings]
+            new = [key for key in dict.fromkeys(keys) if key not in known]
+            labels = self.victim.predict_each(self._masked(image, masks) for masks in new)
+            known.update(zip(new, map(int, labels), strict=True))
+            return [known[key] for key in keys]
+
+        return classify
+
+    def _masked(self, image: Tensor, masks: Iterable[Mask]) -> Tensor:
+        masked = image.clone()
+        for rows, columns in masks:
+            masked[:, slice(*rows), slice(*columns)] = self.victim.mean
+        return masked
+
+    def describe(self) -> dict[str, Any]:
+        facts = super().describe()
+        return facts | {"summary": f"{facts['summary']} Its masks cover one patch of up to {self.bound} px."}

@@ -1,0 +1,118 @@
+"""Themis (Han et al., 2024), for single images: occlude each dense window of salient cells, and heed the dissenter."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from patchsweep.attacks.base import Workbench
+from patchsweep.defenses.base import Defense, Dial, PatchSize, patch_side
+from patchsweep.defenses.dialled import DialledGuard
+from patchsweep.geometry.boxes import MATCHING_IOU, kept, suppressed
+from patchsweep.victims.layers import Splice
+from patchsweep.victims.tap import tap_of
+
+MOST_OVERLAP = 0.3
+# The top row and the left column, in cells.
+Window = tuple[int, int]
+
+
+class Themis(Defense):
+    dial = "beta"
+
+    beta: Dial[Annotated[float, Field(gt=0, le=1)]]
+    theta: Annotated[float, Field(ge=0, lt=1)]
+    patch_size: PatchSize
+    size_factor: Annotated[float, Field(gt=0, le=1)]
+    layer: str | None
+    occlude: Literal["features", "input"]
+
+    def check(self, bench: Workbench) -> None:
+        patch_side(self.patch_size, bench)
+        tap_of(bench.victim, self.layer)
+
+    def guard(self, bench: Workbench) -> "ThemisGuard":
+        return ThemisGuard(self, bench)
+
+
+def dense_windows(feature_map: Tensor, side: int, beta: float, theta: float) -> list[Window]:
+    """Those in which more than θ of the cells reach β times the maximum. A map with no positive cell has none."""
+    important = ((feature_map >= beta * feature_map.max()) & (feature_map > 0)).float()[None]
+    counts = important.unfold(1, side, 1).sum(dim=3).unfold(2, side, 1).sum(dim=3)[0]
+    return [(row, column) for row, column in (counts.double() > theta * side**2).nonzero().tolist()]
+
+
+def merged(windows: Sequence[Window], side: int) -> list[Window]:
+    """Overlapping pairs give way to their midpoint. That joins the queue's end, so a group ends up near its centre."""
+
+    def overlaps(first: Window, second: Window) -> bool:
+        return math.prod(max(0, side - abs(a - b)) for a, b in zip(first, second, strict=True)) > MOST_OVERLAP * side**2
+
+    waiting, alone = deque(windows), deque[Window]()
+    while waiting:
+        window = waiting.popleft()
+        partner = next((other for other in chain(alone, waiting) if overlaps(window, other)), None)
+        if partner is None:
+            alone.append(window)
+        else:
+            (alone if partner in alone else waiting).remove(partner)
+            waiting.append((round((window[0] + partner[0]) / 2), round((window[1] + partner[1]) / 2)))
+    return list(alone)
+
+
+def voted(labels: Sequence[int], own: int) -> int:
+    """The one label that occurs once, or else the commonest. A tie goes against the victim's `own`."""
+    counts = Counter(labels)
+    lone = [label for label, count in counts.items() if count == 1]
+    return lone[0] if len(lone) == 1 else max(counts, key=lambda label: (counts[label], label != own), default=own)
+
+
+class ThemisGuard(DialledGuard):
+    def __init__(self, settings: Themis, bench: Workbench) -> None:
+        self.bound = settings.size_factor * patch_side(settings.patch_size, bench)
+        super().__init__(settings, bench.victim, depends_on=(self.bound,))
+        self.settings, self.tap = settings, tap_of(bench.victim, settings.layer)
+        self.splice = Splice(bench.victim, [self.tap.layer], "defense.layer")
+        stride = round(self.victim.image_size[0] / self.tap.size[0])
+        self.side = min(max(1, int(self.bound // stride)), *self.tap.size)
+
+    def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
+        [own], [feature_map] = self.tap(image[None])
+        chosen = [merged(dense_windows(feature_map, self.side, b, self.settings.theta), self.side) for b in values]
+        distinct = list(dict.fromkeys(chain(*chosen)))
+        occluded = dict(zip(distinct, self._occluded(image, distinct), strict=True))
+        return [self._combined(own, [occluded[window] for window in windows]) for windows in chosen]
+
+    def _occluded(self, image: Tensor, windows: Sequence[Window]) -> list[Tensor]:
+        answers: list[Tensor] = []
+        for start in range(0, len(windows), step := self.victim.copies_together):
+            batch = windows[start : start + step]
+            visible = image.new_ones(len(batch), 1, *self.tap.size)
+            for cells, (row, column) in zip(visible, batch, strict=True):
+                cells[:, row : row + self.side, column : column + self.side] = 0
+            if self.settings.occlude == "input":
+                answers.extend(self.victim.predict(image * functional.interpolate(visible, image.shape[1:])))
+            else:
+                answers.extend(self.splice.predict(image.expand(len(batch), -1, -1, -1), partial(_times, visible)))
+        return answers
+
+    def _combined(self, own: Tensor, occluded: Sequence[Tensor]) -> Tensor:
+        if not self.victim.finds_boxes:
+            return torch.tensor(voted([int(label) for label in occluded], int(own)))
+        found = torch.cat([own[:0], *occluded])
+        return torch.cat([own, suppressed(found[~kept(found, own)], MATCHING_IOU, class_blind=True)])
+
+    def describe(self) -> dict[str, Any]:
+        facts = super().describe()
+        return facts | {"summary": f"{facts['summary']} It expects patches of up to {self.bound:g} px."}
+
+
+def _times(factor: Tensor, _position: int, features: Tensor) -> Tensor:
+    return features * factor

@@ -1,0 +1,135 @@
+"""The Saliuitl paper's Tables 1 and 2: each defense under each attack, and the winner where the images show one."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import pandas as pd
+
+from patchsweep import layout
+from patchsweep.evaluation import paired
+from patchsweep.evaluation.intervals import ESTIMATE
+from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.files import replacing
+from patchsweep.report.comparison import compared
+from patchsweep.report.plotting import cell_rates
+from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
+
+MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#!:@]|(?<![^\W_])_|_(?![^\W_])")
+# pandas leaves these, and LaTeX's default font prints other characters for them.
+LATEX_SYMBOLS = str.maketrans({"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "–": "--"})
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    title: str
+    # Each with its sign in the sum that ranks the defenses.
+    metrics: dict[str, int]
+    as_text: Callable[[pd.DataFrame], str]
+    test: paired.PairedTest
+    needs_boxes: bool
+
+
+MEASURES = [
+    Measure(
+        "table1",
+        "Table 1. Recovery rate / lost prediction rate",
+        {"recovery_rate": 1, "lost_prediction_rate": -1},
+        with_interval,
+        paired.on_rates,
+        needs_boxes=False,
+    ),
+    Measure(
+        "table2",
+        "Table 2. Adversarial nmAP / clean nmAP",
+        {"adversarial_nmap": 1, "clean_nmap": 1},
+        as_fraction,
+        paired.on_nmaps,
+        needs_boxes=True,
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Board:
+    """`figures` has a row per attack, defense and metric. `text` and `winners` have defenses for rows."""
+
+    measure: Measure
+    figures: pd.DataFrame
+    text: pd.DataFrame
+    winners: pd.DataFrame
+
+    def marked(self, mark: str) -> pd.DataFrame:
+        return self.text.mask(self.winners, self.text.map(mark.format))
+
+    def markdown(self) -> str:
+        def plain(label: str) -> str:
+            return MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(label.split()))
+
+        table = self.marked("**{}**").rename(index=plain, columns=plain).rename_axis("defense")
+        return f"{table.to_markdown(disable_numparse=True)}\n"
+
+    def latex(self) -> str:
+        styled = self.text.style.format(escape="latex").apply(
+            lambda _: self.winners.map({True: "textbf:--rwrap;", False: ""}.get), axis=None
+        )
+        for axis in ("index", "columns"):
+            styled = styled.format_index(escape="latex", axis=axis)
+        return styled.to_latex(hrules=True).translate(LATEX_SYMBOLS)
+
+
+@lru_cache(maxsize=1)
+def boards(sweep: Sweep) -> list[Board]:
+    grid = compared(sweep)
+    on_boxes = {attack: jobs for attack, jobs in grid.items() if all(job.finds_boxes for job in jobs.values())}
+    parts = [(measure, on_boxes if measure.needs_boxes else grid) for measure in MEASURES]
+    return [_board(measure, part) for measure, part in parts if part]
+
+
+def _board(measure: Measure, grid: dict[str, dict[str, Job]]) -> Board:
+    defenses = list(dict.fromkeys(defense for jobs in grid.values() for defense in jobs))
+    text, winners = (pd.DataFrame(filler, defenses, list(grid)) for filler in (UNDEFINED, False))
+    figures = []
+    for attack, jobs in grid.items():
+        rates = {name: [cell_rates(job, AS_TRAINED, metric=m) for m in measure.metrics] for name, job in jobs.items()}
+        winner = _winner(measure, jobs, rates)
+        for defense, rows in rates.items():
+            count = int(rows[0].n.sum())
+            text.loc[defense, attack] = f"{' / '.join(map(measure.as_text, rows)) if count else UNDEFINED}, n={count}"
+            winners.loc[defense, attack] = defense == winner
+            labels = {"attack": attack, "defense": defense, "job": jobs[defense].name, "winner": defense == winner}
+            figures.append(pd.concat(rows).assign(**labels)[[*labels, "metric", *ESTIMATE]])
+    return Board(measure, pd.concat(figures, ignore_index=True), text, winners)
+
+
+def _winner(measure: Measure, jobs: dict[str, Job], rates: dict[str, list[pd.DataFrame]]) -> str | None:
+    signs = measure.metrics.values()
+    scores = {name: sum(s * r.value.mean() for s, r in zip(signs, rows, strict=True)) for name, rows in rates.items()}
+    # The runner-up comes first, since it is the likeliest to end the search.
+    leader, *others = pd.Series(scores).sort_values(ascending=False, kind="stable").index
+
+    def attacks(defense: str) -> pd.DataFrame:
+        return paired.effective_attacks(jobs[defense].folder / layout.RECORDS, with_boxes=measure.needs_boxes)
+
+    return leader if others and paired.beats_all(attacks(leader), map(attacks, others), measure.test) else None
+
+
+def write_boards(sweep: Sweep, folder: Path) -> None:
+    for measure in MEASURES:
+        for suffix in ("csv", "md", "tex"):
+            (folder / f"{measure.name}.{suffix}").unlink(missing_ok=True)
+    for board in boards(sweep):
+        write_csv(board.figures, folder / f"{board.measure.name}.csv")
+        for suffix, text in (("md", board.markdown()), ("tex", board.latex())):
+            with replacing(folder / f"{board.measure.name}.{suffix}") as partial:
+                partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def boards_text(sweep: Sweep) -> str:
+    note = "* beats every other defense on the same attacked images. Without a star, they show no winner."
+    tables = [f"{board.measure.title}\n{board.marked('* {}').to_string()}\n\n" for board in boards(sweep)]
+    return "".join([*tables, f"{note}\n\n"]) if tables else ""

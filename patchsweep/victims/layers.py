@@ -1,0 +1,103 @@
+"""Reaching a victim's layers by the names that they have in the model that the user gave."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchsweep.errors import InputError, some_of, suggestion
+from patchsweep.victims.base import Answers, Victim
+from patchsweep.victims.prepare import tensors_of
+
+# Maps a layer's position among the spliced ones, and its output, to the output that takes its place.
+Edit = Callable[[int, Tensor], Tensor]
+
+
+class _Reached(Exception):
+    """Ends a forward pass whose later layers are not needed."""
+
+
+@contextmanager
+def listening(modules: list[nn.Module], *, stop: bool = False) -> Iterator[dict[nn.Module, Tensor]]:
+    """Collect the channel sum of each module's first (N, C, H, W) output."""
+    heard: dict[nn.Module, Tensor] = {}
+
+    def listen(module: nn.Module, _inputs: object, output: object) -> None:
+        if module not in heard and isinstance(output, Tensor) and output.ndim == 4:
+            heard[module] = output.sum(dim=1)
+            if stop:
+                raise _Reached
+
+    with ExitStack() as hooks, suppress(_Reached):
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(listen))
+        yield heard
+
+
+def located(victim: Victim, layers: Sequence[str], key: str) -> tuple[list[nn.Module], list[nn.Module | None]]:
+    """The named layers and their twins. Preparing merges and reorders layers, so a twin is known by its output."""
+    named = dict(victim.original.named_modules())
+    wanted, offered = (_channel_sums(victim, unprepared=unprepared) for unprepared in (True, False))
+    for layer in layers:
+        if layer not in named:
+            hint = suggestion(layer, named) or f" Its first layers are {early_layers(victim)}."
+            raise InputError(f"{key}={layer} is not a layer of {victim.name}.{hint}")
+        if named[layer] not in wanted:
+            raise InputError(f"{key}={layer} gives no (N, C, H, W) feature map. Try {early_layers(victim)}.")
+    modules = [named[layer] for layer in layers]
+    return modules, [next((m for m, sums in offered.items() if _agree(sums, wanted[own])), None) for own in modules]
+
+
+def early_layers(victim: Victim) -> str:
+    spatial = (name for name, module in victim.original.named_modules() if isinstance(module, nn.Conv2d | nn.MaxPool2d))
+    return some_of(islice(spatial, 3)) or "one with an (N, C, H, W) output"
+
+
+class Splice:
+    """Forward passes in which the outputs of `layers` are edited. The victim is as it was after each."""
+
+    def __init__(self, victim: Victim, layers: Sequence[str], key: str) -> None:
+        named, twins = located(victim, layers, key)
+        self.victim, self._modules, self._unprepared = victim, named, True
+        if all(twin is not None for twin in twins):
+            # A layer with an equal output may still feed other layers than the named one does.
+            expected = self._outputs(victim.probe(), _striped)
+            self._modules, self._unprepared = [twin for twin in twins if twin is not None], False
+            if not all(map(_agree, tensors_of(self._outputs(victim.probe(), _striped)), tensors_of(expected))):
+                self._modules, self._unprepared = named, True
+
+    def predict(self, images: Tensor, edit: Edit) -> Answers:
+        return self.victim.decide(self._outputs(images, edit))
+
+    def _outputs(self, images: Tensor, edit: Edit) -> Any:
+        waiting = set(range(len(self._modules)))
+
+        def replace_first(position: int, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+            if position not in waiting:
+                return output
+            waiting.remove(position)
+            return edit(position, output)
+
+        with ExitStack() as hooks:
+            for position, module in enumerate(self._modules):
+                hooks.enter_context(module.register_forward_hook(partial(replace_first, position)))
+            return self.victim.outputs(images, unprepared=self._unprepared)
+
+
+def _striped(position: int, output: Tensor) -> Tensor:
+    rows = torch.arange(output.shape[2], device=output.device)[:, None]
+    return output * torch.where((rows + position) % 2 == 0, 0.8, 1.0)
+
+
+def _agree(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max())
+
+
+def _channel_sums(victim: Victim, *, unprepared: bool) -> dict[nn.Module, Tensor]:
+    with listening(list((victim.original if unprepared else victim.model).modules())) as heard:
+        victim.outputs(victim.probe(), unprepared=unprepared)
+    return heard
