@@ -68,6 +68,34 @@ QUICK_DETECTOR = [
 QUICK_ON_BOXES = [*(key for key in QUICK_DETECTOR if "size" not in key), "defense.training.steps=15"]
 
 
+def quick_defense(option, kind, sam=None):
+    """The overrides for a defense that fits and runs in a moment."""
+    quick = {
+        "saliuitl": (QUICK_ON_BOXES if kind == "detector" else QUICK_DETECTOR)[1:],
+        "jedi": ["defense.training.steps=100"],
+        "nutnet": ["defense.training.steps=40", "defense.training.batch_size=16"],
+        "pad": [f"defense.segmenter={sam}"],
+    }
+    return [f"defense={option}", *quick.get(option, [])]
+
+
+@pytest.fixture(scope="session")
+def tiny_sam(tmp_path_factory):
+    """A Segment Anything with random weights, which is sure of every mask."""
+    from transformers import SamConfig, SamModel
+
+    vision = {"hidden_size": 16, "output_channels": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 64, "num_pos_feats": 8, "mlp_dim": 16, "global_attn_indexes": [0]}
+    decoder = {"hidden_size": 16, "mlp_dim": 16, "num_attention_heads": 1, "iou_head_hidden_dim": 16}
+    prompts = {"hidden_size": 16, "image_size": 64}
+    torch.manual_seed(0)
+    sam = SamModel(SamConfig(vision_config=vision, prompt_encoder_config=prompts, mask_decoder_config=decoder))
+    with torch.no_grad():
+        sam.mask_decoder.iou_prediction_head.proj_out.bias.fill_(0.95)
+    sam.save_pretrained(folder := tmp_path_factory.mktemp("sam"))
+    return folder
+
+
 def composed(*overrides):
     with initialize_config_module("patchsweep.conf", version_base="1.3"):
         return OmegaConf.to_container(compose("config", for_hydra(overrides)), resolve=True)

@@ -1,6 +1,5 @@
 """Themis (Han et al., 2024), for single images: occlude each dense window of salient cells, and heed the dissenter."""
 
-import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from functools import partial
@@ -44,8 +43,9 @@ class Themis(Defense):
 
 def dense_windows(feature_map: Tensor, side: int, beta: float, theta: float) -> list[Window]:
     """Those in which more than θ of the cells reach β times the maximum. A map with no positive cell has none."""
-    important = ((feature_map >= beta * feature_map.max()) & (feature_map > 0)).float()[None]
-    counts = important.unfold(1, side, 1).sum(dim=3).unfold(2, side, 1).sum(dim=3)[0]
+    important = (feature_map >= beta * feature_map.max()) & (feature_map > 0)
+    sums = functional.pad(important.cumsum(dim=0).cumsum(dim=1), (1, 0, 1, 0))
+    counts = sums[side:, side:] - sums[side:, :-side] - sums[:-side, side:] + sums[:-side, :-side]
     return [(row, column) for row, column in (counts.double() > theta * side**2).nonzero().tolist()]
 
 
@@ -53,7 +53,8 @@ def merged(windows: Sequence[Window], side: int) -> list[Window]:
     """Overlapping pairs give way to their midpoint. That joins the queue's end, so a group ends up near its centre."""
 
     def overlaps(first: Window, second: Window) -> bool:
-        return math.prod(max(0, side - abs(a - b)) for a, b in zip(first, second, strict=True)) > MOST_OVERLAP * side**2
+        rows, columns = side - abs(first[0] - second[0]), side - abs(first[1] - second[1])
+        return rows > 0 and rows * columns > MOST_OVERLAP * side**2
 
     waiting, alone = deque(windows), deque[Window]()
     while waiting:

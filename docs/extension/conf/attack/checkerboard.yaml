@@ -1,0 +1,3 @@
+_target_: my_parts.Checkerboard
+name: checkerboard
+squares: 8

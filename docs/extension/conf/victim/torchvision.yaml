@@ -1,0 +1,3 @@
+_target_: my_parts.TorchvisionVictim
+name: squeezenet1_1
+checkpoint: null
