@@ -9,10 +9,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.cluster import DBSCAN
+from torch import nn
+from torch.nn.functional import cross_entropy
 
+from patchsweep.attacks.ascent import ascend
+from patchsweep.attacks.base import Workbench
 from patchsweep.defenses.objectseeker import halves, with_new_boxes
-from patchsweep.defenses.patchcleanser import covering_masks, double_masking, is_certified
+from patchsweep.defenses.patchcleanser import PatchCleanser, covering_masks, double_masking, is_certified
+from patchsweep.geometry.boxes import kept
+from patchsweep.geometry.scenarios import scenario_mask
 from patchsweep.hashing import random_stream
+from patchsweep.schema import shipped
+from patchsweep.tasks.evaluate import Evaluation
+from patchsweep.victims.classes import Classes
+from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.preprocessing import Preprocessing
+from tests.conftest import composed
 
 SEEDS = st.integers(0, 2**16)
 
@@ -66,24 +78,37 @@ def test_a_certified_label_survives_an_attacker_who_picks_every_answer_that_sees
     assert double_masking(classify, masks, 4) == 0
 
 
-def test_no_real_attack_flips_a_certified_image(cli):
-    attack = ["attack=per_image", "attack.steps=30", "attack.size=9", "data.labels=false", "data.test_fraction=0.7"]
-    outcome = cli("-m", "scenario=single,triangle,double", "defense=patchcleanser", "defense.masks=5", *attack)
-    single, triangle, double = (pd.read_parquet(outcome.folder / f"{job}/records.parquet") for job in range(3))
-    rows = pd.concat([single, triangle]).query("certified and patch == 'trained'")
-    assert (rows.undefended_prediction != rows.clean_prediction).sum() >= 3
-    assert (rows.prediction == rows.clean_defended_prediction).all() and double.certified.isna().all()
-    summary = pd.read_csv(outcome.folder / "summary.csv").query("metric == 'certified_rate'").set_index("scenario")
+def test_no_real_attack_flips_a_certified_image():
+    """The class is the channel with the highest peak, so a patch of any size that is seen decides it."""
+    model = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    victim = Classifier("peak", model, Preprocessing.letterbox((24, 30), (0, 0, 0), (1, 1, 1)), Classes([]))
+    settings = PatchCleanser.parse(shipped("defense/patchcleanser", {"masks": 4}))
+    guard = settings.guard(Workbench(victim, [], None, 0, None, None, patch_bound=5))
+    images, random = torch.rand(30, 3, 24, 30, generator=torch.Generator().manual_seed(0)) / 2, np.random.default_rng(0)
+    images[:20, 1] += 0.2
+    clean, certified = victim.predict(images), guard.certify(images)
+    assert certified[:20].all() and not certified.all()
+
+    def defended(scenario, side):
+        masks = torch.stack([scenario_mask(scenario, side, (24, 30), random) for _ in images])[:, None]
+        start = torch.where(masks, torch.tensor([0.8, 0, 0]).view(3, 1, 1), images)
+        attacked = ascend(lambda x: cross_entropy(victim(x), clean, reduction="none"), start, masks, 5, 0.1)
+        assert (victim.predict(attacked) != clean)[:20].all()
+        return (guard.judge(attacked).recovered == clean)[certified]
+
+    assert defended("single", 5).all() and defended("triangle", 3).all() and not defended("quadruple", 5).all()
+
+
+def test_the_certified_figures_count_the_records_and_only_for_one_patch(cli):
+    small = ["attack=per_image", "attack.size=2", "defense=patchcleanser", "defense.masks=5", "test.timed=0"]
+    folder = cli("-m", "scenario=single,double", *small).folder
+    rows = pd.read_parquet(folder / "0/records.parquet").query("patch == 'trained'")
+    summary = pd.read_csv(folder / "summary.csv").query("metric.str.startswith('certified')").set_index("metric")
+    right = rows.certified & (rows.clean_defended_prediction == rows.label)
     assert summary.value.to_dict() == pytest.approx(
-        {"single": single.certified.mean(), "triangle": triangle.certified.mean()}
+        {"certified_accuracy": right.mean(), "certified_rate": rows.certified.mean()}
     )
-
-
-def test_certified_accuracy_counts_images_that_are_right_and_certified(cli):
-    folder = cli("defense=patchcleanser", "defense.masks=3", "defense.patch_size=4", "test=as_trained").folder
-    rows = pd.read_parquet(folder / "records.parquet").query("patch == 'trained'")
-    accuracy = pd.read_csv(folder / "summary.csv").query("metric == 'certified_accuracy'").value.item()
-    assert accuracy == pytest.approx((rows.certified & (rows.clean_defended_prediction == rows.label)).mean())
+    assert set(summary.scenario) == {"single"} and rows.certified.any()
 
 
 @pytest.mark.parametrize(("size", "lines", "count"), [((416, 416), 30, 116), ((30, 50), 4, 16), ((30, 50), 0, 0)])
@@ -95,9 +120,9 @@ def test_the_two_copies_of_a_line_are_complementary(size, lines, count):
 
 
 @given(SEEDS, st.integers(0, 3), st.integers(0, 25))
-def test_the_merged_boxes_are_those_of_dbscan(seed, kept, found):
+def test_the_merged_boxes_are_those_of_dbscan(seed, own, found):
     random = np.random.default_rng(seed)
-    corners = random.integers(0, 30, (kept + found, 2))
+    corners = random.integers(0, 30, (own + found, 2))
     boxes = np.c_[corners, corners + random.integers(2, 18, corners.shape), random.random(len(corners))]
     boxes = np.c_[boxes, random.integers(0, 3, len(boxes))].astype(np.float32)
 
@@ -105,19 +130,28 @@ def test_the_merged_boxes_are_those_of_dbscan(seed, kept, found):
         first, second = (set(product(range(int(b[0]), int(b[2])), range(int(b[1]), int(b[3])))) for b in (box, other))
         return len(first & second) / len(first)
 
-    new = np.array([box for box in boxes[kept:] if all(share(box, base) < 0.6 for base in boxes[:kept])])
-    expected = list(boxes[:kept])
+    new = np.array([box for box in boxes[own:] if all(share(box, base) < 0.6 for base in boxes[:own])])
+    expected = list(boxes[:own])
     if len(new):
         distances = [[1 - max(share(a, b), share(b, a)) for b in new] for a in new]
         labels = DBSCAN(0.1, min_samples=1, metric="precomputed").fit_predict(distances)
         for group in (new[labels == label] for label in range(labels.max() + 1)):
             expected.append([*group[:, :2].min(axis=0), *group[:, 2:5].max(axis=0), group[0, 5]])
-    result = with_new_boxes(*torch.from_numpy(boxes).split([kept, found]), 0.6)
+    result = with_new_boxes(*torch.from_numpy(boxes).split([own, found]), 0.6)
     assert np.array_equal(result, np.reshape(expected, (-1, 6)))
 
 
-def test_objectseeker_loses_no_box_and_without_lines_is_the_plain_detector(detect):
-    outcome = detect("-m", "defense=objectseeker", "defense.lines=0,30", "defense.confidence=0.5")
-    rates = pd.read_csv(outcome.folder / "summary.csv").query("patch == 'trained'")
-    rates = rates.pivot(index="defense.lines", columns="metric", values="value")
-    assert (rates.lost_prediction_rate == 0).all() and rates.recovery_rate[0] == 0 < rates.recovery_rate[30]
+@pytest.mark.parametrize(("lines", "boxes"), [(0, 1), (30, 2)])
+def test_objectseeker_keeps_the_victims_boxes_and_finds_one_that_a_patch_beside_it_hid(
+    colour_overrides, tmp_path, lines, boxes
+):
+    job = Evaluation.checked(
+        composed(*colour_overrides, "defense=objectseeker", f"defense.lines={lines}", f"store={tmp_path}")
+    )
+    image = torch.zeros(1, 3, 96, 96)
+    image[0, 0, 32:48, 32:48] = image[0, 2, 64:80, 64:80] = 1
+    [clean] = job.bench.victim.predict(image)
+    image[0, :, 32:48, 32:38] = torch.tensor([0.0, 1, 0]).view(3, 1, 1)
+    verdict = job.settings.defense.guard(job.bench).judge(image)
+    [own], [defended] = verdict.prediction, verdict.recovered
+    assert len(own) == 1 and torch.equal(defended[:1], own) and len(defended) == kept(clean, defended).sum() == boxes

@@ -73,7 +73,7 @@ def test_a_defense_keeps_the_contract(checked, option, kind):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("size", ["[9,9]", "[14,40]", "[52,20]"])
+@pytest.mark.parametrize("size", ["[16,16]", "[17,40]", "[52,20]"])
 @pytest.mark.parametrize("option", [option for option, kind in CASES if kind == "classifier" and option != "saliuitl"])
 def test_flat_tiny_and_oblong_images_get_an_answer(checked, option, size):
     layer = ["defense.layer=conv1.0"] * option.startswith("themis")

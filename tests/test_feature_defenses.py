@@ -65,20 +65,20 @@ def test_the_vote_heeds_a_lone_dissenter(labels, expected):
 
 @pytest.mark.parametrize("occlude", ["input", "features"])
 def test_themis_brings_back_a_hidden_box(colour_overrides, tmp_path, occlude):
-    themis = ["defense=themis", "defense.patch_size=8", f"defense.occlude={occlude}", f"store={tmp_path}"]
+    themis = ["defense=themis", "defense.patch_size=12", f"defense.occlude={occlude}", f"store={tmp_path}"]
     job = Evaluation.checked(composed(*colour_overrides, *themis))
     image = torch.zeros(1, 3, 96, 96)
     image[0, 0, 32:48, 32:48] = 1
     [clean] = job.bench.victim.predict(image)
-    image[0, :, 36:44, 36:44] = torch.tensor([0.0, 1, 0]).view(3, 1, 1)
+    image[0, :, 32:44, 28:40] = torch.tensor([0.0, 1, 0]).view(3, 1, 1)
     verdict = job.settings.defense.guard(job.bench).judge(image)
     assert len(verdict.prediction[0]) == 0 and len(clean) == 1
     assert torch.equal(verdict.recovered[0][:, :4], clean[:, :4])
 
 
-def test_themis_50_has_half_the_window(job):
+def test_themis_50_has_a_window_of_half_the_area(job):
     jobs = [job(f"defense={name}", "defense.patch_size=32") for name in ("themis", "themis_50")]
-    assert [one.settings.defense.guard(one.bench).side for one in jobs] == [8, 4]
+    assert [one.settings.defense.guard(one.bench).side for one in jobs] == [8, 5]
 
 
 @given(SEEDS, VARIANTS, st.floats(0.5, 2), st.floats(1, 3))

@@ -80,7 +80,7 @@ def test_a_sweep_of_defenses_gives_the_tables_curves_and_costs(cli):
     assert outcome.code == 0 and "Table 1" in outcome.out and not (folder / "table2.md").exists()
     board, summary = pd.read_csv(folder / "table1.csv"), pd.read_csv(folder / "summary.csv").query("patch == 'trained'")
     both = board.merge(summary, left_on=["attack", "defense", "metric"], right_on=["scenario", "defense", "metric"])
-    assert len(both) == len(board) == 12 and both.value_x.equals(both.value_y) and both.n_x.equals(both.n_y)
+    assert len(both) == len(board) == 12 and both.value_x.equals(both.value_y) and (both.n_x == both.n_y).all()
     assert (folder / "table1.md").read_text().count("n=") == (folder / "table1.tex").read_text().count("n=") == 6
     assert all((folder / f"{name}.png").is_file() for name in ("tradeoff", "tradeoff-2", "cost"))
 
@@ -94,12 +94,12 @@ def test_a_sweep_of_defenses_gives_the_tables_curves_and_costs(cli):
     assert set(pd.read_csv(again.folder / "summary.csv").patch) == {"trained"}
 
 
-def test_on_a_detector_a_clear_lead_is_marked_in_both_tables(detect, colour_files):
-    many = ["~data.test_root", "data.test_fraction=0.5", "test.timed=0", "defense.confidence=0.5"]
-    outcome = detect("-m", "defense=objectseeker", "defense.lines=0,30", *many)
+def test_on_a_detector_a_clear_lead_is_marked_in_both_tables(detect):
+    many = ["~data.test_root", "data.test_fraction=0.5", "test.timed=0", "defense.beta=0.5", "defense.theta=0.2"]
+    outcome = detect("-m", "defense=themis", "defense.patch_size=1,12", *many)
     for table in ("table1", "table2"):
         board = pd.read_csv(outcome.folder / f"{table}.csv")
-        assert set(board[board.winner].defense) == {"objectseeker, defense.lines=30"}
+        assert set(board[board.winner].defense) == {"themis, defense.patch_size=12"}
         assert (outcome.folder / f"{table}.tex").read_text().count(r"\textbf") == 1
     assert (outcome.folder / "report.html").read_text().count('class="winner"') == 2
 

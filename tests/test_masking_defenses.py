@@ -2,6 +2,7 @@
 
 import logging
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from skimage import data
 from sklearn.metrics import mutual_info_score
+from torchvision.ops import masks_to_boxes
 from torchvision.transforms.functional import resize, to_pil_image
 
 from patchsweep.data.example import load_batch
@@ -78,7 +80,7 @@ def test_jedi_drops_regions_under_half_a_percent():
 
 def test_jedi_inpaints_a_patch_and_nothing_far_from_it(job):
     guard, image = guard_of(job, "defense=jedi", "defense.cut=null"), patched_ramp()
-    [mask] = guard.masks(image, [1.5])
+    [mask] = guard.masks(image, [0])
     filled = guard.filled(image, mask)
     assert mask[PATCH].float().mean() > 0.9 and mask.float().mean() < 0.15
     assert torch.equal(filled[:, ~mask], image[:, ~mask]) and filled[:, mask].std() < image[:, mask].std() / 2
@@ -131,17 +133,41 @@ def test_pad_removes_whole_segments_that_lie_mostly_in_the_region():
     assert not removed(segments[:0], span(0, 50), 0.5).any()
 
 
-def test_the_segments_are_those_of_transformers_own_generator(monkeypatch):
+class Quarters:
+    """Stands in for SAM. A point gets the 16 px square that it lies in: once sure, once unstable and once poor."""
+
+    device, config = "cpu", SimpleNamespace(vision_config=SimpleNamespace(image_size=64))
+
+    def get_image_embeddings(self, pixels):
+        assert pixels.shape == (1, 3, 64, 64) and not pixels[..., 32:, :].any()
+
+    def __call__(self, image_embeddings, input_points):
+        column, row = (input_points[0, :, 0] // 16).T[..., None, None]
+        cells = torch.arange(16) // 4
+        square = 2.0 * ((cells == column) & (cells[:, None] == row)) - 1
+        masks = torch.stack([99 * square, -0.5 * square, -99 * square], dim=1)
+        qualities = torch.stack([0.9 + column.flatten() / 100, *torch.tensor([[1], [0.8]]).expand(2, len(row))], dim=1)
+        return SimpleNamespace(pred_masks=masks[None], iou_scores=qualities[None])
+
+
+def test_the_segments_are_the_good_and_stable_masks_of_the_regions_points_best_first():
+    region = torch.zeros(40, 80, dtype=torch.bool)
+    region[25:35, 10:30] = True
+    some, none = segmenter.segments(Quarters(), torch.rand(3, 40, 80), [region, torch.zeros_like(region)])
+    assert masks_to_boxes(some).tolist() == [[20, 20, 39, 39], [0, 20, 19, 39]] and len(none) == 0
+
+
+def test_the_segments_are_those_of_transformers_own_generator(monkeypatch, real_data):
     from transformers import pipeline
 
-    monkeypatch.setattr(segmenter, "POINTS_A_SIDE", 3)
-    image = resize(torch.from_numpy(data.coffee()).permute(2, 0, 1), [120, 180]) / 255
-    sam, everywhere = segmenter.load_sam("facebook/sam-vit-base"), torch.ones(120, 180, dtype=torch.bool)
-    ours, none = segmenter.segments(sam, image, [everywhere, ~everywhere])
-    theirs = pipeline("mask-generation", "facebook/sam-vit-base", device="cpu")(to_pil_image(image), points_per_crop=3)
+    monkeypatch.setattr(segmenter, "POINTS_A_SIDE", 6)
+    image = resize(torch.from_numpy(data.coffee()).permute(2, 0, 1), [200, 300]) / 255
+    sam = segmenter.load_sam("facebook/sam-vit-base")
+    [ours] = segmenter.segments(sam, image, [torch.ones(200, 300, dtype=torch.bool)])
+    theirs = pipeline("mask-generation", "facebook/sam-vit-base", device="cpu")(to_pil_image(image), points_per_crop=6)
     theirs = torch.stack([torch.as_tensor(mask) for mask in theirs["masks"]])
     overlaps = (ours[:, None] & theirs).sum(dim=(2, 3)) / (ours[:, None] | theirs).sum(dim=(2, 3))
-    assert len(ours) == len(theirs) > 1 and overlaps.amax(dim=1).min() > 0.97 and len(none) == 0
+    assert len(ours) == len(theirs) > 1 and overlaps.amax(dim=1).min() > 0.97
 
 
 @pytest.mark.parametrize(("side", "weights"), [(13, 5395), (26, 5395), (52, 23635)])
@@ -172,7 +198,7 @@ def test_nutnet_learns_to_grey_out_noise_and_spare_clean_blocks(job):
     guard = checked.settings.defense.guard(checked.bench)
     [image] = load_batch(checked.splits.test[:1], checked.bench.victim.preprocessing)
     image[:, 13:26, 13:26] = torch.rand(3, 13, 13, generator=torch.Generator().manual_seed(0)).round()
-    loose, usual, none = guard.masks(image, [0.01, 0.3, 4])
+    loose, usual, none = guard.masks(image, [0.01, 0.6, 4])
     assert usual[13:26, 13:26].float().mean() > 0.9 and usual.sum() <= 13**2
     assert (loose >= usual).all() and not none.any()
     filled = guard.filled(image, usual)

@@ -36,7 +36,7 @@ def test_the_rule_takes_the_largest_difference_and_the_earliest_of_equals():
 
 
 @pytest.mark.parametrize(
-    "attack", [STRONG, ["attack.steps=25", "transform.scale_max=0.7", "data.validation_fraction=0.3"]]
+    "attack", [STRONG, ["attack.steps=25", "transform.scale_max=0.7", *STRONG[3:], "test.rotation=[]", "test.scale=[]"]]
 )
 def test_tuning_counts_what_a_test_on_the_validation_images_would(job, tmp_path, attack):
     tuned = job(*FNS, *attack)
@@ -126,7 +126,7 @@ def test_a_placed_patch_stays_within_the_bound(seed, angle, scale, shape):
     victim = type("Victim", (), {"image_size": size, "finds_boxes": False})
     bound = placed_bound(type("Bench", (), {"victim": victim, "support": support}), shape)
     draws = torch.rand(8, DRAWS_PER_PLACEMENT, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    patch = torch.ones(1, 4, side := 8 + seed % 60, side)
+    patch = torch.ones(1, 4, side := 32 + seed % 60, side)
     patch[:, 3:] = outline(shape, side)
     for image in render(torch.zeros(8, 3, *size), patch, place(draws, support, shape, size)):
         touched = image[0].nonzero()

@@ -1,4 +1,4 @@
 defaults: [themis, _self_]
 
 name: themis_50
-size_factor: 0.5
+area_factor: 0.5

@@ -1,5 +1,6 @@
 """Themis (Han et al., 2024), for single images: occlude each dense window of salient cells, and heed the dissenter."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from functools import partial
@@ -29,7 +30,7 @@ class Themis(Defense):
     beta: Dial[Annotated[float, Field(gt=0, le=1)]]
     theta: Annotated[float, Field(ge=0, lt=1)]
     patch_size: PatchSize
-    size_factor: Annotated[float, Field(gt=0, le=1)]
+    area_factor: Annotated[float, Field(gt=0, le=1)]
     layer: str | None
     occlude: Literal["features", "input"]
 
@@ -77,7 +78,7 @@ def voted(labels: Sequence[int], own: int) -> int:
 
 class ThemisGuard(DialledGuard):
     def __init__(self, settings: Themis, bench: Workbench) -> None:
-        self.bound = settings.size_factor * patch_side(settings.patch_size, bench)
+        self.bound = math.sqrt(settings.area_factor) * patch_side(settings.patch_size, bench)
         super().__init__(settings, bench.victim, depends_on=(self.bound,))
         self.settings, self.tap = settings, tap_of(bench.victim, settings.layer)
         self.splice = Splice(bench.victim, [self.tap.layer], "defense.layer")
@@ -99,7 +100,8 @@ class ThemisGuard(DialledGuard):
             for cells, (row, column) in zip(visible, batch, strict=True):
                 cells[:, row : row + self.side, column : column + self.side] = 0
             if self.settings.occlude == "input":
-                answers.extend(self.victim.predict(image * functional.interpolate(visible, image.shape[1:])))
+                hidden = torch.stack([self.tap.seen_by(cells[0].cpu() == 0) for cells in visible]).to(image.device)
+                answers.extend(self.victim.predict(torch.where(hidden[:, None], self.victim.mean, image)))
             else:
                 answers.extend(self.splice.predict(image.expand(len(batch), -1, -1, -1), partial(_times, visible)))
         return answers
@@ -112,7 +114,7 @@ class ThemisGuard(DialledGuard):
 
     def describe(self) -> dict[str, Any]:
         facts = super().describe()
-        return facts | {"summary": f"{facts['summary']} It expects patches of up to {self.bound:g} px."}
+        return facts | {"summary": f"{facts['summary']} It expects patches of up to {self.bound:.0f} px."}
 
 
 def _times(factor: Tensor, _position: int, features: Tensor) -> Tensor:
