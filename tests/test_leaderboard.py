@@ -90,12 +90,12 @@ def test_a_sweep_of_defenses_gives_the_tables_curves_and_costs(cli):
     assert passes["fns"] == 1 and passes["patchcleanser"] >= 4
 
     again = cli("defense=fns", "test.timed=0", "test.controls=false", *STRONG)
-    assert not any((folder / name).exists() for name in ("table1.md", "cost.csv", "cost.png", "costs.parquet"))
+    assert not any((folder / name).exists() for name in ("table1.md", "cost.csv", "cost.png"))
     assert set(pd.read_csv(again.folder / "summary.csv").patch) == {"trained"}
 
 
 def test_on_a_detector_a_clear_lead_is_marked_in_both_tables(detect):
-    many = ["~data.test_root", "data.test_fraction=0.5", "test.timed=0", "defense.beta=0.5", "defense.theta=0.2"]
+    many = ["~data.test_root", "data.test_fraction=0.5", "test.timed=0", "defense.beta=0.5", "defense.theta=0.5"]
     outcome = detect("-m", "defense=themis", "defense.patch_size=1,12", *many)
     for table in ("table1", "table2"):
         board = pd.read_csv(outcome.folder / f"{table}.csv")

@@ -1,9 +1,11 @@
+import re
 import subprocess
 from importlib.resources import files
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from hydra import compose, initialize_config_module
 
 from patchsweep.attacks.targets import Targets
 from patchsweep.report.groups import target_groups
@@ -12,6 +14,7 @@ from patchsweep.tasks.settings import Settings
 from patchsweep.victims.classes import Classes
 from tests.conftest import QUICK_DETECTOR, composed
 
+ROOT = Path(__file__).parent.parent
 EXPERIMENTS = sorted(
     p.name.removesuffix(".yaml") for p in (files("patchsweep.conf") / "experiment").iterdir() if p.is_file()
 )
@@ -36,7 +39,7 @@ def test_every_study_has_its_size(study):
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_has_a_make_target(name):
     command = ["make", "--dry-run", name.replace("_", "-"), "DATA=images", "CFG=a.cfg", "WEIGHTS=a.weights"]
-    printed = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=True)
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     assert f"experiment={name} " in printed.stdout
     model = ["victim.cfg=a.cfg", "victim.checkpoint=a.weights"] * name.startswith(ON_DETECTORS)
     settings = Settings.parse(composed(f"experiment={name}", *model))
@@ -95,3 +98,25 @@ def test_the_location_table_holds_each_groups_statistics(cli):
     assert len(table) == 6 and table["std"].max() > 0
     assert table[["mean", "std", "best", "worst"]].to_numpy() == pytest.approx(expected.to_numpy())
     assert "tested at min_saliency" in (folder / "report.html").read_text()
+
+
+def test_reproduce_runs_every_experiment_and_each_into_its_own_folder():
+    inputs = ["IMAGENET=photos", "INRIA=inria", "VOC=voc", "CFG=a.cfg", "WEIGHTS=a.weights", "ARGS='seed=1'"]
+    for target, is_small in (("reproduce", False), ("reproduce-small", True)):
+        printed = subprocess.run(
+            ["make", "--dry-run", target, *inputs], cwd=ROOT, capture_output=True, text=True
+        ).stdout
+        runs = re.findall(r"patchsweep experiment=(\w+) .*hydra.run.dir=(\S+) 'seed=1'", printed)
+        assert {name for name, _ in runs} == {name for name in EXPERIMENTS if name.endswith("small") == is_small}
+        assert len({folder for _, folder in runs}) == len(runs) and printed.count("data=voc") == 3
+
+
+@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name.startswith("baselines")])
+def test_the_defenses_of_an_experiment_suit_its_victim(name):
+    with initialize_config_module("patchsweep.conf", version_base="1.3"):
+        swept = compose("config", [f"experiment={name}"], return_hydra_config=True).hydra.sweeper.params
+    model = ["victim.cfg=a.cfg", "victim.checkpoint=a.weights"] * name.startswith(ON_DETECTORS)
+    for defense in swept.defense.split(","):
+        settings = Settings.parse(composed(f"experiment={name}", f"defense={defense}", *model))
+        settings.check_defense_suits_victim()
+        assert settings.is_tuned

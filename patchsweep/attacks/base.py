@@ -62,7 +62,7 @@ def placed_bound(bench: Workbench, shape: Shape) -> int:
     """For a patch at the largest training scale and the worst training angle; on a detector, on the largest box."""
     size, angle = bench.victim.image_size, math.radians(min(45, max(map(abs, bench.support.rotation))))
     # A circle is as wide at any angle, but for the blur that a turn brings out of its square's corners.
-    side = bench.support.scale[1] * min(math.cos(angle) + math.sin(angle), 1.1 if shape == "circle" else math.inf)
+    side = bench.support.scale[1] * min(math.cos(angle) + math.sin(angle), 1.15 if shape == "circle" else math.inf)
     if bench.victim.finds_boxes:
         side *= math.hypot(*size) * (math.sqrt(2) if bench.scenario == "triangle" else 1)
         return min(math.ceil(side), min(size))

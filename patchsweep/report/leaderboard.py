@@ -130,6 +130,6 @@ def write_boards(sweep: Sweep, folder: Path) -> None:
 
 
 def boards_text(sweep: Sweep) -> str:
-    note = "* beats every other defense on the same attacked images. Without a star, they show no winner."
+    note = "* beats every other defense on the same attacked images. With no star, those images show no winner."
     tables = [f"{board.measure.title}\n{board.marked('* {}').to_string()}\n\n" for board in boards(sweep)]
     return "".join([*tables, f"{note}\n\n"]) if tables else ""
