@@ -5,7 +5,7 @@ defaults:
 
 attack: {steps: 100}
 test: {images: 10, timed: 8}
-tuning: {images: 12}
+tuning: {images: 24}
 trainer: {precision: auto}
 hydra:
   sweeper:

@@ -5,8 +5,8 @@ defaults:
   - _self_
 
 attack: {steps: 100}
-test: {images: 72}
-tuning: {images: 32}
+test: {images: 40}
+tuning: {images: 24}
 trainer: {precision: auto}
 hydra:
   sweeper:

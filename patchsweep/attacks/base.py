@@ -70,6 +70,13 @@ def placed_bound(bench: Workbench, shape: Shape) -> int:
     return min(math.ceil(side * min(size)) + 2, min(size))
 
 
+def usual_bound(bench: Workbench) -> int:
+    """The Saliuitl paper's, where the attack is unknown."""
+    if bench.victim.finds_boxes:
+        return placed_bound(bench, "square")
+    return enclosing_side(bench.scenario, default_side(bench.victim.image_size))
+
+
 @dataclass(frozen=True, eq=False)
 class Candidate:
     """A patch to be tested on one target. `kind` fills the records' `patch` column.
@@ -166,10 +173,7 @@ class ImageAttack(Schema):
         """Raise InputError, before any job starts, if the attack does not suit the victim."""
 
     def patch_bound(self, bench: Workbench) -> int:
-        """The Saliuitl paper's, for an attack that does not know its own."""
-        if bench.victim.finds_boxes:
-            return placed_bound(bench, "square")
-        return enclosing_side(bench.scenario, default_side(bench.victim.image_size))
+        return usual_bound(bench)
 
     def rehearsal(self, bench: Workbench) -> "ImageAttack":
         """The attack that a defense is tuned against. It has to be able to attack validation images."""

@@ -15,15 +15,16 @@ from patchsweep.defenses.base import Defense, Dial
 from patchsweep.defenses.dialled import DialledGuard
 from patchsweep.geometry.boxes import CLASS, CORNERS, SCORE
 from patchsweep.victims.base import Victim
+from patchsweep.victims.object_detector import ObjectDetector
 
 CLUSTERING_IOA = 0.9
 
 
 class ObjectSeeker(Defense):
     on_classifiers = False
-    dial = "confidence"
+    dial = "margin"
 
-    confidence: Dial[Annotated[float, Field(gt=0, lt=1)]]
+    margin: Dial[Annotated[float, Field(ge=0, lt=1)]]
     lines: Annotated[int, Field(ge=0, le=100)]
     fragment_ioa: Annotated[float, Field(gt=0, le=1)]
 
@@ -60,13 +61,15 @@ def with_new_boxes(base: Tensor, masked: Tensor, fragment_ioa: float) -> Tensor:
 class ObjectSeekerGuard(DialledGuard):
     def __init__(self, settings: ObjectSeeker, victim: Victim) -> None:
         super().__init__(settings, victim, depends_on=())
-        self.settings = settings
+        assert isinstance(victim, ObjectDetector)
+        self.settings, self.usual = settings, victim.decision.confidence
 
     def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
         [base] = self.victim.predict(image[None])
         copies = (_blackened(image, *half) for half in halves(self.victim.image_size, self.settings.lines))
         masked = torch.cat([base[:0], *self.victim.predict_each(copies)])
-        return [with_new_boxes(base, masked[masked[:, SCORE] > value], self.settings.fragment_ioa) for value in values]
+        confident = (masked[masked[:, SCORE] > self.usual + margin * (1 - self.usual)] for margin in values)
+        return [with_new_boxes(base, boxes, self.settings.fragment_ioa) for boxes in confident]
 
 
 def _blackened(image: Tensor, rows: slice, columns: slice) -> Tensor:

@@ -77,7 +77,7 @@ def _all_give(label: int, classify: Classify, maskings: Sequence[tuple[Mask, ...
 
 class PatchCleanserGuard(DialledGuard):
     def __init__(self, settings: PatchCleanser, bench: Workbench) -> None:
-        self.bound = patch_side(settings.patch_size, bench)
+        self.bound, self.attacks_bound = patch_side(settings.patch_size, bench), bench.patch_bound
         super().__init__(settings, bench.victim, depends_on=(self.bound,))
         # Patches that lie apart carry no guarantee, and a figure beside them would read as one.
         self.certifies = settings.certify and bench.scenario in ("single", "triangle")
@@ -115,4 +115,13 @@ class PatchCleanserGuard(DialledGuard):
 
     def describe(self) -> dict[str, Any]:
         facts = super().describe()
-        return facts | {"summary": f"{facts['summary']} Its masks cover one patch of up to {self.bound} px."}
+        summary = f"{facts['summary']} Its masks cover one patch of up to {self.bound} px."
+        return facts | {"summary": summary, "patch_bound": self.bound}
+
+    def review(self) -> list[str]:
+        if not self.certifies or self.bound >= self.attacks_bound:
+            return []
+        return [
+            f"The certificate holds for patches of up to {self.bound} px, "
+            f"so it says nothing of this attack's, which are taken to reach {self.attacks_bound} px."
+        ]

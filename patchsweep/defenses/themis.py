@@ -114,7 +114,8 @@ class ThemisGuard(DialledGuard):
 
     def describe(self) -> dict[str, Any]:
         facts = super().describe()
-        return facts | {"summary": f"{facts['summary']} It expects patches of up to {self.bound:.0f} px."}
+        summary = f"{facts['summary']} It expects patches of up to {self.bound:.0f} px."
+        return facts | {"summary": summary, "patch_bound": round(self.bound)}
 
 
 def _times(factor: Tensor, _position: int, features: Tensor) -> Tensor:

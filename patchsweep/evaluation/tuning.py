@@ -38,6 +38,8 @@ class Tuned:
 
     def describe(self) -> dict[str, Any]:
         summary = f"Tuning chose defense.{self.key}={self.value:g}, on {self.effective} effective validation attacks."
+        if not self.effective:
+            summary = f"No validation attack was effective, so defense.{self.key} has its first value, {self.value:g}."
         return vars(self) | {"value": self.value, "summary": summary}
 
     def review(self) -> list[str]:

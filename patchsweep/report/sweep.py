@@ -60,9 +60,9 @@ class Job:
 
     @property
     def operating_point(self) -> str:
-        """The value of the dial that the job ran with, where that is known."""
-        dial = self.description["tuning"] or self._dial
-        return f"{dial['key']}={dial['value']:g}" if dial else ""
+        """The value of the dial that the job ran with, and the size of patch that it assumed, where those are known."""
+        dial, bound = self.description["tuning"] or self._dial, self.description["defense"].get("patch_bound")
+        return f"{dial['key']}={dial['value']:g}" + (f", for {bound} px" if bound else "") if dial else ""
 
     @property
     def summary(self) -> pd.DataFrame:

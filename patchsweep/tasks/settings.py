@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Literal
 
-from patchsweep.attacks.base import Attack, ImageAttack, Workbench
+from patchsweep.attacks.base import Attack, ImageAttack, Workbench, usual_bound
 from patchsweep.attacks.targets import Targets
 from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.data.listing import ClassLookup
@@ -125,7 +125,8 @@ class Settings(Schema):
             self.scenario.any_class,
             defense=self.defense,
         )
-        bench = replace(bench, patch_bound=self.attack.patch_bound(bench))
+        bound = self.attack.patch_bound if self.task == "evaluate" else usual_bound
+        bench = replace(bench, patch_bound=bound(bench))
         self.defense.check(bench)
         if self.is_tuned:
             self.tuning.check(self.defense, self.attack, bench)
