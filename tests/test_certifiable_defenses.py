@@ -155,3 +155,18 @@ def test_objectseeker_keeps_the_victims_boxes_and_finds_one_that_a_patch_beside_
     verdict = job.settings.defense.guard(job.bench).judge(image)
     [own], [defended] = verdict.prediction, verdict.recovered
     assert len(own) == 1 and torch.equal(defended[:1], own) and len(defended) == kept(clean, defended).sum() == boxes
+
+
+def test_objectseekers_threshold_lies_between_the_victims_and_one(colour_overrides, tmp_path, monkeypatch):
+    changes = ["defense=objectseeker", "victim.confidence=0.9", f"store={tmp_path}"]
+    job = Evaluation.checked(composed(*colour_overrides, *changes))
+    found = torch.tensor([[0, 0, 9, 9, 0.92, 0], [20, 20, 29, 29, 0.97, 0]])
+    monkeypatch.setattr(job.bench.victim, "predict_each", lambda _: [found])
+    answers = job.settings.defense.guard(job.bench).answer(torch.zeros(3, 96, 96), [0, 0.5, 0.85])
+    assert [len(boxes) for boxes in answers] == [2, 1, 0]
+
+
+def test_a_certificate_for_less_than_the_attacks_patch_says_so(job):
+    for size, warnings in ((8, 1), (16, 0)):
+        checked = job("attack=per_image", "attack.size=16", "defense=patchcleanser", f"defense.patch_size={size}")
+        assert len(checked.settings.defense.guard(checked.bench).review()) == warnings

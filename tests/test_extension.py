@@ -9,6 +9,9 @@ import pytest
 import torch
 import torchvision
 
+from patchsweep.defenses.base import Verdict
+from patchsweep.defenses.fns import FnsGuard
+
 DOCS = Path(__file__).parent.parent / "docs"
 GUIDE = (DOCS / "extending.md").read_text(encoding="utf-8")
 
@@ -38,3 +41,16 @@ def test_an_outside_victim_is_attacked(program, commands):
     torch.save(torchvision.models.squeezenet1_1().state_dict(), "squeezenet.pt")
     outcome = program(*commands[1], "attack.steps=2", "test.images=2", "logger=none")
     assert outcome.code == 0 and "squeezenet1_1" in outcome.out and (outcome.folder / "patch-859.png").is_file()
+
+
+def test_a_guard_that_only_scores_has_no_curve(cli, monkeypatch):
+    def judge(self, images, *, recover_all=False):
+        answers, scores = self.victim.predict(images), images.mean(dim=(1, 2, 3))
+        return Verdict(answers, answers, score=scores, flagged=scores > 0.5)
+
+    monkeypatch.setattr(FnsGuard, "judge", judge)
+    monkeypatch.setattr(FnsGuard, "describe", lambda _: {"threshold": 0.5})
+    outcome = cli("defense=fns", "defense.limit=1")
+    metrics = set(pd.read_csv(outcome.folder / "summary.csv").metric)
+    assert "detection_rate" in metrics and "lost_prediction_rate_best_on_test" not in metrics
+    assert not (outcome.folder / "tradeoff.csv").exists()

@@ -4,6 +4,7 @@ import pytest
 from scipy.stats import binomtest
 
 from patchsweep.attacks import adaptive
+from patchsweep.defenses.themis import ThemisGuard
 from patchsweep.evaluation import paired
 from patchsweep.report.leaderboard import MEASURES, Board
 from patchsweep.schema import shipped
@@ -82,7 +83,7 @@ def test_a_sweep_of_defenses_gives_the_tables_curves_and_costs(cli):
     both = board.merge(summary, left_on=["attack", "defense", "metric"], right_on=["scenario", "defense", "metric"])
     assert len(both) == len(board) == 12 and both.value_x.equals(both.value_y) and (both.n_x == both.n_y).all()
     assert (folder / "table1.md").read_text().count("n=") == (folder / "table1.tex").read_text().count("n=") == 6
-    assert all((folder / f"{name}.png").is_file() for name in ("tradeoff", "tradeoff-2", "cost"))
+    assert all((folder / f"{name}.png").is_file() for name in ("tradeoff", "tradeoff-2", "cost", "cost-2"))
 
     digests = [pd.read_parquet(folder / f"{job}/records.parquet").attacked_digest.dropna() for job in (2, 4, 6, 3)]
     assert digests[0].equals(digests[1]) and digests[0].equals(digests[2]) and not set(digests[0]) & set(digests[3])
@@ -111,6 +112,30 @@ def test_joined_runs_share_a_column_only_if_they_share_the_attack(cli, program, 
     folder = program("task=report", f"report.runs=[{tmp_path}/a,{tmp_path}/b,{tmp_path}/c]", "logger=none").folder
     cells = pd.read_csv(folder / "table1.csv")[["attack", "defense"]].drop_duplicates().to_numpy().tolist()
     assert cells == [["seed=0", "fns"], ["seed=0", "themis"], ["seed=1", "themis"]]
+
+
+def test_other_pixels_get_a_column_and_other_tuning_a_row_of_their_own(cli):
+    changes = ["trainer.precision=32-true,bf16-mixed", "tuning.images=1,2", "test.timed=0"]
+    board = pd.read_csv(cli("-m", "defense=fns", *changes, *STRONG).folder / "table1.csv")
+    assert board.groupby("attack").job.agg(set).to_dict() == {"per_image (job 0)": {0, 1}, "per_image (job 2)": {2, 3}}
+    assert set(board.defense) == {"fns, tuning.images=1", "fns, tuning.images=2"}
+
+
+def test_a_failed_defense_stays_in_the_table_and_leaves_no_winner(cli, monkeypatch):
+    monkeypatch.setattr(paired, "beats_all", lambda *_: True)
+    sweep = ["-m", "defense=fns,fns_e,themis", "test.timed=0", *STRONG]
+    assert "**" in (cli(*sweep).folder / "table1.md").read_text()
+    monkeypatch.setattr(ThemisGuard, "answer", lambda *_: 1 / 0)
+    table = (cli(*sweep).folder / "table1.md").read_text()
+    assert "**" not in table and table.splitlines()[-1].split() == ["|", "themis", "|", "failed", "|"]
+
+
+def test_a_key_of_swept_defenses_is_explained_and_the_bound_is_shown(cli):
+    sweep = ["-m", "defense=themis,themis_50", "test.timed=0", *STRONG]
+    refusal = cli(*sweep, "defense.beta=0.5").err
+    assert "defense=themis or defense=themis_50" in refusal and "++defense.beta" in refusal
+    out = cli(*sweep, "++defense.beta=0.5").out
+    assert "beta=0.5, for 16 px" in out and "beta=0.5, for 11 px" in out
 
 
 def test_the_baselines_meet_the_same_adaptive_patches(detect, monkeypatch):

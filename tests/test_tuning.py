@@ -113,6 +113,11 @@ def test_a_scan_takes_the_usual_value_and_shows_the_defended_label(cli, tiny_fil
     assert ">recovered<" in (outcome.folder / "report.html").read_text()
 
 
+def test_a_scan_expects_the_papers_patch_and_not_that_of_the_unused_attack(cli, tiny_files, tmp_path):
+    scan = ["task=scan", "~data", "~data.root", f"data.test_root={tiny_files}/images/cat", "defense=themis"]
+    assert "patches of up to 4 px" in cli(*scan, "transform.scale_max=0.6").out
+
+
 def test_the_bound_follows_the_attack(job):
     per_image = ["attack=per_image", "attack.size=10"]
     assert [job(*per_image, f"scenario={name}").bench.patch_bound for name in ("single", "triangle")] == [10, 14]

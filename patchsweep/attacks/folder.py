@@ -47,7 +47,10 @@ class FolderAttack(ImageAttack):
         return _Pairs(bench, pair_by_stem(self._attacked(bench), examples)[0])
 
     def describe(self, bench: Workbench) -> list[str]:
-        return ["The attacked images were made elsewhere, so their step budget is unknown and they have no controls."]
+        note = "The attacked images were made elsewhere, so their step budget is unknown and they have no controls."
+        if getattr(bench.defense, "dial", None):
+            note += f" Tuning and any bound on the patch's size take them to be of scenario={bench.scenario}."
+        return [note]
 
     def _attacked(self, bench: Workbench) -> list[Example]:
         attacked = every_image(self.root, bench.victim.image_size)

@@ -25,7 +25,8 @@ def explain(error: Exception) -> str:
         key, owners = match[1], _owners()
         if key in owners:
             return (
-                f"The setting {key} exists only with {' or '.join(owners[key])}. Add that to the command.\n"
+                f"The setting {key} exists only with {' or '.join(owners[key])}. Add that to the command, "
+                f"and where that group is swept, write ++{key}.\n"
                 "Every job of a sweep must have it: run any others apart, and join the runs with task=report."
             )
         return f"There is no setting {key}.{suggestion(key, owners)} See --help."
@@ -43,9 +44,15 @@ def _owners() -> dict[str, list[str]]:
     for path in sorted(root.rglob("*.yaml")):
         group = path.parent.name if path.parent != root else ""
         if group != "experiment":
-            for key in _keys(OmegaConf.to_container(OmegaConf.load(path)), "" if group == "task" else group):
+            for key in _keys(_with_parents(path), "" if group == "task" else group):
                 owners.setdefault(key, []).append(f"{group}={path.stem}")
     return owners
+
+
+def _with_parents(path: Path) -> Any:
+    own: Any = OmegaConf.to_container(OmegaConf.load(path))
+    names = [name for name in own.pop("defaults", []) if isinstance(name, str) and name != "_self_"]
+    return OmegaConf.to_container(OmegaConf.merge(*(_with_parents(path.with_stem(name)) for name in names), own))
 
 
 def _keys(node: Any, prefix: str) -> Iterator[str]:

@@ -84,3 +84,10 @@ def read_records(path: Path, columns: list[str], filters: list[tuple] | None = N
         return pa.table(found).to_pandas()
     except (OSError, KeyError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path} ({first_line(error)}). Restore it, or run its job again.") from error
+
+
+def attacked_digests(path: Path) -> dict[tuple[str, int], str]:
+    """By image and target, the hash of the pixels that were attacked as in training. Formats 1 to 3 have none."""
+    filters = [("patch", "=", "trained")]
+    rows = read_records(path, ["image", "target", "attacked_digest"], filters).dropna(subset="attacked_digest")
+    return dict(zip(zip(rows.image, rows.target.fillna(-1), strict=True), rows.attacked_digest, strict=True))

@@ -44,7 +44,7 @@ def summarise(
         per_axis[per_axis.cells != AS_TRAINED].assign(metric="mean_success"),
     ]
     if defended:
-        has_curve = len(dial) > 1 or rows.clean_score.notna().any()
+        has_curve = len(dial) > 1 or has_threshold_curve(records)
         turned = [_turned(records, dial, recovery.PAPER_THRESHOLDS)] if has_curve else []
         for tables, by in ((summary, ["target", "patch"]), (pooled, ["patch", "cells"])):
             tables += [recovery.defense_metrics(rows, [*by, *CELL]), *(recovery.best_on_test(t, by) for t in turned)]
@@ -73,6 +73,11 @@ def _of_boxes(records: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 
     per_target = over(["target", "patch", "cells", *CELL])
     return per_target, per_target if rows.target.nunique() <= 1 else over(["patch", "cells", *CELL])
+
+
+def has_threshold_curve(records: Path) -> bool:
+    """Whether the defense scored its images, and told what flagging each would give."""
+    return bool(read_records(records, ["clean_score", "clean_recovered_prediction"]).notna().all(axis=1).any())
 
 
 def _turned(records: Path, dial: Sequence[float], thresholds: np.ndarray) -> pd.DataFrame:

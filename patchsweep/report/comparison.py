@@ -1,23 +1,41 @@
 """A sweep's jobs as a grid of attacks by defenses."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache
 
+from patchsweep import layout
+from patchsweep.evaluation.records import attacked_digests
 from patchsweep.hashing import digest
 from patchsweep.report.sweep import Job, Sweep, shortened
 
 # The settings that decide which attacked images a job has, whatever their number.
 OF_THE_ATTACK = ("victim", "data", "attack", "scenario", "transform", "location", "target", "seed")
-OF_THE_DEFENSE = ("defense",)
+OF_THE_DEFENSE = ("defense", "tuning")
+# By attack, and then by defense.
+Grid = dict[str, dict[str, Job]]
 
 
 def attack_labels(sweep: Sweep) -> dict[Job, str]:
-    """Equal for the defended jobs that face the same attack."""
+    """Equal for the jobs that face the same attack.
+
+    Equal settings can still give other pixels: in another precision, or from an attacker who knows the defense.
+    """
+    versions: dict[str, list[dict]] = {}
+
+    def identity(job: Job) -> tuple[str, int]:
+        known = versions.setdefault(settings := _settings(job, OF_THE_ATTACK), [])
+        own = attacked_digests(job.folder / layout.RECORDS) if job.finished else {}
+        agreeing = (n for n, seen in enumerate(known) if all(seen.get(key, own[key]) == own[key] for key in own))
+        if (version := next(agreeing, len(known))) == len(known):
+            known.append({})
+        known[version] |= own
+        return settings, version
 
     def label(job: Job, jobs: Sequence[Job]) -> str:
         return ", ".join(_telling(sweep, OF_THE_ATTACK, job, jobs)) or job.settings["attack"]["name"]
 
-    return _labels(sweep, OF_THE_ATTACK, label)
+    return _labels(sweep, identity, label)
 
 
 def defense_labels(sweep: Sweep) -> dict[Job, str]:
@@ -25,29 +43,43 @@ def defense_labels(sweep: Sweep) -> dict[Job, str]:
         namesakes = [other for other in jobs if sweep.defense_of(other) == sweep.defense_of(job)]
         return ", ".join([sweep.defense_of(job), *_telling(sweep, OF_THE_DEFENSE, job, namesakes)])
 
-    return _labels(sweep, OF_THE_DEFENSE, label)
+    return _labels(sweep, lambda job: _settings(job, OF_THE_DEFENSE), label)
 
 
-def compared(sweep: Sweep) -> dict[str, dict[str, Job]]:
-    """By attack and then by defense. Empty unless some attack meets two defenses.
+@lru_cache(maxsize=1)
+def entered(sweep: Sweep) -> Grid:
+    """Of jobs that repeat a pair, as joined sweeps can, the finished one with the most test images stands for it."""
 
-    Of jobs that repeat a pair, as joined sweeps can, the one with the most test images stands for it.
-    """
+    def size(job: Job) -> int:
+        return job.description["test_images"] if job.finished else 0
+
     attacks, defenses = attack_labels(sweep), defense_labels(sweep)
-    grid: dict[str, dict[str, Job]] = {}
-    for job in sweep.defended:
-        row = grid.setdefault(attacks[job], {})
-        row[defenses[job]] = max(row.get(defenses[job], job), job, key=lambda one: one.description["test_images"])
-    return grid if any(len(row) > 1 for row in grid.values()) else {}
+    grid: Grid = {}
+    for job, attack in attacks.items():
+        row = grid.setdefault(attack, {})
+        row[defenses[job]] = max(row.get(defenses[job], job), job, key=size)
+    return grid
 
 
-def _labels(sweep: Sweep, groups: Sequence[str], label: Callable[[Job, Sequence[Job]], str]) -> dict[Job, str]:
-    """One for each distinct setting of the groups, with a job's name where no typed key tells two apart."""
-    settings = {job: digest([job.settings.get(group) for group in groups]) for job in sweep.defended}
-    firsts = {settings[job]: job for job in reversed(sweep.defended)}
+def compared(sweep: Sweep) -> Grid:
+    """The finished jobs. Empty unless some attack meets two defenses."""
+    grid = {attack: {d: job for d, job in row.items() if job.finished} for attack, row in entered(sweep).items()}
+    return {attack: row for attack, row in grid.items() if row} if any(len(r) > 1 for r in grid.values()) else {}
+
+
+def _settings(job: Job, groups: Sequence[str]) -> str:
+    return digest([job.settings.get(group) for group in groups])
+
+
+def _labels(
+    sweep: Sweep, identity: Callable[[Job], Hashable], label: Callable[[Job, Sequence[Job]], str]
+) -> dict[Job, str]:
+    """One for each identity among the jobs with a defense, with a job's name where no typed key tells two apart."""
+    keys = {job: identity(job) for job in sweep.jobs if job.plans_defense}
+    firsts = {key: job for job, key in reversed(keys.items())}
     labels = {key: label(job, list(firsts.values())) for key, job in firsts.items()}
     taken = Counter(labels.values())
-    return {job: labels[key] + f" (job {firsts[key].name})" * (taken[labels[key]] > 1) for job, key in settings.items()}
+    return {job: labels[key] + f" (job {firsts[key].name})" * (taken[labels[key]] > 1) for job, key in keys.items()}
 
 
 def _telling(sweep: Sweep, groups: Sequence[str], job: Job, rivals: Sequence[Job]) -> Iterator[str]:

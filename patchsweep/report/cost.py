@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from patchsweep.report.comparison import compared
-from patchsweep.report.plotting import COLOURS, MARKERS, Drawing, new_figure
+from patchsweep.report.plotting import COLOURS, MARKERS, Drawing, new_figure, pages
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import joined, subject
 
@@ -26,17 +26,16 @@ def cost_table(sweep: Sweep) -> pd.DataFrame:
 
 
 def drawings(sweep: Sweep) -> Iterator[Drawing]:
-    """One figure for each victim, over all the attacks on it."""
-    timed = [
-        job.costs.assign(defense=defense, victim=job.description["victim"])
-        for jobs in compared(sweep).values()
-        for defense, job in jobs.items()
-        if len(job.costs)
-    ]
-    for number, (victim, costs) in enumerate(pd.concat(timed).groupby("victim", sort=False) if timed else [], 1):
-        table = costs.groupby("defense", sort=False).apply(_quartiles).reset_index(level=0)
+    """One figure for each attack and device."""
+    timed: dict[str, dict[str, pd.DataFrame]] = {}
+    for attack, jobs in compared(sweep).items():
+        for defense, job in jobs.items():
+            if len(job.costs):
+                timed.setdefault(f"{attack}, on {job.description['device']}", {})[defense] = _quartiles(job.costs)
+    for name, [(setting, quartiles)] in pages("cost", list(timed.items()), 1):
+        table = pd.concat(quartiles, names=["defense"]).reset_index(level=0)
         defenses = table.defense.unique()
-        figure = new_figure(1.3 + 0.26 * len(defenses))
+        figure = new_figure(1.45 + 0.26 * len(defenses))
         for axes, (measure, title) in zip(figure.subplots(1, 2, sharey=True), PANELS.items(), strict=True):
             for place, kind in enumerate(("clean", "attacked")):
                 rows = table[(table.measure == measure) & (table.kind == kind)]
@@ -50,7 +49,7 @@ def drawings(sweep: Sweep) -> Iterator[Drawing]:
             # The default labels are mathtext, which STYLE turns off.
             axes.xaxis.set(major_formatter=FuncFormatter(lambda x, _: f"{x:g}"), minor_formatter=NullFormatter())
             axes.grid(axis="x", alpha=0.25)
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
-        figure.suptitle(f"Cost of one image: {subject(sweep) if costs.size == sum(t.size for t in timed) else victim}")
+        figure.legend(*axes.get_legend_handles_labels(), title=setting, loc="outside lower center", ncols=2)
+        figure.suptitle(f"Cost of one image: {subject(sweep)}")
         caption = f"Medians and quartiles over up to {table.n.max()} images, each judged alone at the chosen setting."
-        yield Drawing("cost" if number == 1 else f"cost-{number}", caption, figure)
+        yield Drawing(name, caption, figure)

@@ -13,7 +13,7 @@ from patchsweep.evaluation import paired
 from patchsweep.evaluation.intervals import ESTIMATE
 from patchsweep.evaluation.summary import AS_TRAINED
 from patchsweep.files import replacing
-from patchsweep.report.comparison import compared
+from patchsweep.report.comparison import Grid, compared, entered
 from patchsweep.report.plotting import cell_rates
 from patchsweep.report.sweep import Job, Sweep
 from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
@@ -87,16 +87,20 @@ def boards(sweep: Sweep) -> list[Board]:
     grid = compared(sweep)
     on_boxes = {attack: jobs for attack, jobs in grid.items() if all(job.finds_boxes for job in jobs.values())}
     parts = [(measure, on_boxes if measure.needs_boxes else grid) for measure in MEASURES]
-    return [_board(measure, part) for measure, part in parts if part]
+    return [_board(measure, {attack: entered(sweep)[attack] for attack in part}) for measure, part in parts if part]
 
 
-def _board(measure: Measure, grid: dict[str, dict[str, Job]]) -> Board:
+def _board(measure: Measure, grid: Grid) -> Board:
     defenses = list(dict.fromkeys(defense for jobs in grid.values() for defense in jobs))
     text, winners = (pd.DataFrame(filler, defenses, list(grid)) for filler in (UNDEFINED, False))
     figures = []
-    for attack, jobs in grid.items():
+    for attack, entrants in grid.items():
+        jobs = {name: job for name, job in entrants.items() if job.finished}
+        for name in entrants.keys() - jobs.keys():
+            text.loc[name, attack] = entrants[name].state
         rates = {name: [cell_rates(job, AS_TRAINED, metric=m) for m in measure.metrics] for name, job in jobs.items()}
-        winner = _winner(measure, jobs, rates)
+        # A defense with no result may be the best.
+        winner = _winner(measure, jobs, rates) if jobs == entrants else None
         for defense, rows in rates.items():
             count = int(rows[0].n.sum())
             text.loc[defense, attack] = f"{' / '.join(map(measure.as_text, rows)) if count else UNDEFINED}, n={count}"

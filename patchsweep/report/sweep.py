@@ -11,7 +11,7 @@ import pandas as pd
 
 from patchsweep import layout
 from patchsweep.errors import InputError, some_of
-from patchsweep.evaluation.summary import TRADEOFF_COLUMNS, summarise, tradeoff_curve
+from patchsweep.evaluation.summary import TRADEOFF_COLUMNS, has_threshold_curve, summarise, tradeoff_curve
 from patchsweep.files import read_json
 
 # Keys that change no result, and so never tell jobs apart.
@@ -44,6 +44,10 @@ class Job:
     @property
     def is_defended(self) -> bool:
         return self.description["defense"] is not None
+
+    @property
+    def plans_defense(self) -> bool:
+        return self.is_defended if self.finished else self.settings["defense"]["name"] != "none"
 
     @property
     def finds_boxes(self) -> bool:
@@ -88,7 +92,8 @@ class Job:
         records = self.folder / layout.RECORDS
         if dial := self._dial:
             return tradeoff_curve(records, dial["value"], dial["values"]).assign(dial=dial["key"])
-        if (chosen := self.description["defense"].get("threshold")) is not None:
+        chosen = self.description["defense"].get("threshold")
+        if chosen is not None and has_threshold_curve(records):
             return tradeoff_curve(records, chosen).assign(dial="score")
         return pd.DataFrame(columns=TRADEOFF_COLUMNS)
 
