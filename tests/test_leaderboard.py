@@ -124,10 +124,11 @@ def test_other_pixels_get_a_column_and_other_tuning_a_row_of_their_own(cli):
 def test_a_failed_defense_stays_in_the_table_and_leaves_no_winner(cli, monkeypatch):
     monkeypatch.setattr(paired, "beats_all", lambda *_: True)
     sweep = ["-m", "defense=fns,fns_e,themis", "test.timed=0", *STRONG]
-    assert "**" in (cli(*sweep).folder / "table1.md").read_text()
-    monkeypatch.setattr(ThemisGuard, "answer", lambda *_: 1 / 0)
-    table = (cli(*sweep).folder / "table1.md").read_text()
+    with monkeypatch.context() as broken:
+        broken.setattr(ThemisGuard, "answers", lambda *_: 1 / 0)
+        table = (cli(*sweep).folder / "table1.md").read_text()
     assert "**" not in table and table.splitlines()[-1].split() == ["|", "themis", "|", "failed", "|"]
+    assert "**" in (cli(*sweep).folder / "table1.md").read_text()
 
 
 def test_a_key_of_swept_defenses_is_explained_and_the_bound_is_shown(cli):

@@ -115,7 +115,7 @@ def test_a_scan_takes_the_usual_value_and_shows_the_defended_label(cli, tiny_fil
 
 def test_a_scan_expects_the_papers_patch_and_not_that_of_the_unused_attack(cli, tiny_files, tmp_path):
     scan = ["task=scan", "~data", "~data.root", f"data.test_root={tiny_files}/images/cat", "defense=themis"]
-    assert "patches of up to 4 px" in cli(*scan, "transform.scale_max=0.6").out
+    assert "patches of up to 7 px" in cli(*scan, "transform.scale_max=0.6").out
 
 
 def test_the_bound_follows_the_attack(job):
@@ -129,9 +129,9 @@ def test_the_bound_follows_the_attack(job):
 def test_a_placed_patch_stays_within_the_bound(seed, angle, scale, shape):
     size, support = (60, 90), Support((-angle, angle), (scale, scale))
     victim = type("Victim", (), {"image_size": size, "finds_boxes": False})
-    bound = placed_bound(type("Bench", (), {"victim": victim, "support": support}), shape)
+    bound = placed_bound(type("Bench", (), {"victim": victim, "support": support}))
     draws = torch.rand(8, DRAWS_PER_PLACEMENT, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    patch = torch.ones(1, 4, side := 32 + seed % 60, side)
+    patch = torch.ones(1, 4, side := 4 + seed % 90, side)
     patch[:, 3:] = outline(shape, side)
     for image in render(torch.zeros(8, 3, *size), patch, place(draws, support, shape, size)):
         touched = image[0].nonzero()

@@ -58,11 +58,11 @@ class Workbench:
         return [hosts(boxes, None if self.any_class else target, self.scenario) for boxes in self.clean_boxes(examples)]
 
 
-def placed_bound(bench: Workbench, shape: Shape) -> int:
+def placed_bound(bench: Workbench) -> int:
     """For a patch at the largest training scale and the worst training angle; on a detector, on the largest box."""
     size, angle = bench.victim.image_size, math.radians(min(45, max(map(abs, bench.support.rotation))))
-    # A circle is as wide at any angle, but for the blur that a turn brings out of its square's corners.
-    side = bench.support.scale[1] * min(math.cos(angle) + math.sin(angle), 1.15 if shape == "circle" else math.inf)
+    # A circle counts as its square: resampling smears a small or coarse one into the corners.
+    side = bench.support.scale[1] * (math.cos(angle) + math.sin(angle))
     if bench.victim.finds_boxes:
         side *= math.hypot(*size) * (math.sqrt(2) if bench.scenario == "triangle" else 1)
         return min(math.ceil(side), min(size))
@@ -73,7 +73,7 @@ def placed_bound(bench: Workbench, shape: Shape) -> int:
 def usual_bound(bench: Workbench) -> int:
     """The Saliuitl paper's, where the attack is unknown."""
     if bench.victim.finds_boxes:
-        return placed_bound(bench, "square")
+        return placed_bound(bench)
     return enclosing_side(bench.scenario, default_side(bench.victim.image_size))
 
 
@@ -106,7 +106,7 @@ class Attack(Schema):
         """The shape that has to fit in the image."""
 
     def patch_bound(self, bench: Workbench) -> int:
-        return placed_bound(bench, self.patch_shape())
+        return placed_bound(bench)
 
     def rehearsal(self, bench: Workbench) -> "Attack":
         """The attack that a defense is tuned against."""
