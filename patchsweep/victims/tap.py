@@ -71,7 +71,7 @@ class Tap:
         return torch.cat(seen).T
 
 
-# Every job of a sweep asks for the same one, and finding the receptive fields takes a second or two.
+# Every job of a sweep asks for the same one, and finding the receptive fields takes a probe for each line.
 tap_of: Callable[[Victim, str | None], Tap] = lru_cache(maxsize=1)(Tap)
 
 
