@@ -125,7 +125,7 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["+transform.rotaton_max=3"], "no setting transform.rotaton_max"),
         (["+attack.stepz=3"], "no setting attack.stepz"),
         (["data.size=full"], "only with data=imagenette"),
-        (["defense=magic"], "jedi, none, nutnet"),
+        (["defense=magic"], "Choose from fns, fns_e, fns_g, jedi, none"),
         (["task=dance"], "Choose from evaluate"),
         (["seed=0,1"], "Add -m"),
         (["oops"], "key=value"),

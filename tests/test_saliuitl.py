@@ -50,7 +50,8 @@ def test_a_sweep_fits_one_patch_and_one_detector_and_reports_both(cli, tmp_path)
     plain = cli(*large, folder="plain")
     outcome = cli("-m", "defense.recovery.fill=biharmonic,mean", *large, *QUICK_DETECTOR, "logger=wandb")
     assert outcome.code == 0 and outcome.err.count("Detector: to") == 1
-    assert outcome.err.count("Patches: 2 from the store") == outcome.err.count("Patches:") >= 2
+    # Each job asks twice: to tune, and to test.
+    assert outcome.err.count("Patches: 2 from the store") == outcome.err.count("Patches:") == 4
     assert "behind saliuitl" in outcome.out and "behind" not in plain.out
     assert {"tradeoff.png", "stages.png", "rotation-defense.png"} <= {path.name for path in outcome.folder.iterdir()}
 
