@@ -11,10 +11,10 @@ from hydra import compose, initialize_config_module
 from patchsweep.attacks.base import Candidate
 from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.planning import plain
-from patchsweep.cli.quiet import quieten_libraries
 from patchsweep.evaluation.evaluator import Evaluator
 from patchsweep.evaluation.grid import Cell
 from patchsweep.evaluation.trials import PlacedPatches
+from patchsweep.quiet import quieten_libraries
 from patchsweep.tasks.evaluate import Evaluation
 
 

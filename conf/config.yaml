@@ -18,6 +18,8 @@ defaults:
 
 seed: 0
 store: outputs/store
+# A sweep runs a job with more targets than this in parts. Unset, it is 25 where jobs run in parallel.
+targets_per_job: null
 tuning:
   # At most this many validation images are attacked, to set a defense's dial.
   images: 32

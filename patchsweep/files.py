@@ -41,8 +41,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        content = dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot read {path} ({first_line(error)}). Restore it, or run its job again.") from error
     check_format(content.pop("format", None), path)
     return content

@@ -16,7 +16,7 @@ from PIL import Image
 
 from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.main import main
-from patchsweep.cli.quiet import quieten_libraries
+from patchsweep.quiet import quieten_libraries
 from patchsweep.tasks.evaluate import Evaluation
 from tests.detectors import write_colour_detector, write_scenes
 

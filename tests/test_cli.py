@@ -36,7 +36,7 @@ def test_every_shipped_option_fits_its_schema(option):
     required = {"attack=file": ["attack.path=patch.png"], "attack=folder": ["attack.root=attacked"]}
     required["victim=darknet"] = ["victim.cfg=model.cfg", "victim.checkpoint=model.weights"]
     required["victim=detector"] = ["victim.factory=module:build", "victim.input_size=320"]
-    schema = ReportTask.of if option == "task=report" else Settings.parse
+    schema = ReportTask.of if option in ("task=report", "task=dashboard") else Settings.parse
     assert schema(composed(option, *required.get(option, []))).logger.project == "patchsweep"
 
 
@@ -126,7 +126,7 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["+attack.stepz=3"], "no setting attack.stepz"),
         (["data.size=full"], "only with data=imagenette"),
         (["defense=magic"], "Choose from fns, fns_e, fns_g, jedi, none"),
-        (["task=dance"], "Choose from evaluate"),
+        (["task=dance"], "Choose from dashboard, evaluate"),
         (["seed=0,1"], "Add -m"),
         (["oops"], "key=value"),
         (["-m", "seed=shuffle(0,1)"], "shuffle"),

@@ -8,10 +8,10 @@ import pytest
 import timm
 import torch
 
-from patchsweep.cli.quiet import quieten_libraries
 from patchsweep.data.example import load_batch
 from patchsweep.defenses import dialled
 from patchsweep.defenses.pad.segmenter import load_sam
+from patchsweep.quiet import quieten_libraries
 from patchsweep.tasks.evaluate import Evaluation
 from patchsweep.victims.base import weights_digest
 from tests.conftest import composed, quick_defense

@@ -45,7 +45,7 @@ def test_a_sweep_leaves_a_run_per_job_and_a_summary_run_in_one_group(cli, monkey
     assert config["transform"]["rotation_max"] == 36
     losses = [step["loss/trained-2"] for step in history if "loss/trained-2" in step]
     assert losses == pytest.approx(pd.read_parquet(outcome.folder / "1/history.parquet").loss.tolist())
-    assert (media / history[-1]["patch/2/path"]).read_bytes() == (outcome.folder / "1/patch-2.png").read_bytes()
+    assert (media / history[-1]["patches/filenames"][0]).read_bytes() == (outcome.folder / "1/patch-2.png").read_bytes()
     assert (media / history[-1]["rotation-grid/path"]).is_file()
 
     _, [logged], media = runs["summary"]

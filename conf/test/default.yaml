@@ -9,7 +9,8 @@ base:
   scale_max: null
   location: null
 images: 512
-batch_size: 16
+# Unset, it is 16, or without a defense what suits a GPU's memory.
+batch_size: null
 # Test grey and noise patches too.
 controls: true
 # The images on which a defense is timed.

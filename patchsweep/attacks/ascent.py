@@ -2,24 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
 from patchsweep.attacks.base import Workbench
 from patchsweep.attacks.hiding_loss import visibility
 from patchsweep.data.example import Example, load_batch
+from patchsweep.devices import STEPS_BETWEEN_LOOKS
+from patchsweep.files import write_tensors
 from patchsweep.geometry.on_boxes import cut_for, hosts, lay_out
 from patchsweep.geometry.patch import to_bytes
 from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, place
 from patchsweep.geometry.ranges import Support
 from patchsweep.geometry.scenarios import Scenario, scenario_mask
 from patchsweep.hashing import random_stream
-from patchsweep.store import Entry, locked
+from patchsweep.store import Entry, claimed
 
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
 METHOD_VERSION = 1
@@ -33,13 +36,15 @@ def ascend(loss: Loss, start: Tensor, masks: Tensor, steps: int, step_size: floa
     Every iterate is an 8-bit image, so saving one takes nothing from it.
     """
     current, best, highest = start, start, torch.full((len(start),), -torch.inf, device=start.device)
+    stayed_finite = torch.ones((), dtype=torch.bool, device=start.device)
     for step in range(steps + 1):
         with torch.set_grad_enabled(step < steps):
             tracked = current.detach().requires_grad_()
             losses = loss(tracked)
             gradient = torch.autograd.grad(losses.sum(), tracked)[0] if step < steps else torch.zeros_like(start)
-        if not (losses.isfinite().all() and gradient.sum().isfinite()):
-            raise FloatingPointError(f"The loss or its gradient is not finite at step {step}, so no attack was stored.")
+        stayed_finite &= losses.isfinite().all() & gradient.sum().isfinite()
+        if (step == steps or (step + 1) % STEPS_BETWEEN_LOOKS == 0) and not stayed_finite:
+            raise FloatingPointError(f"The loss or its gradient is not finite by step {step}, so no attack was stored.")
         best = torch.where((losses > highest).view(-1, 1, 1, 1), current, best)
         highest = highest.maximum(losses.detach())
         current = torch.where(masks, _in_8_bits(current + step_size * gradient.sign()), current)
@@ -67,16 +72,20 @@ class Ascent(ABC):
         """Maps the attacked images to the (N,) values to raise."""
 
     def fit(self, bench: Workbench, examples: Sequence[Example]) -> Iterator[int]:
-        """Attack the images that the store lacks, and yield how many each batch held."""
-        size = bench.trainer.patches_per_bank
-        for start in range(0, len(examples), size):
-            entries = {example: self._entry(bench, example) for example in examples[start : start + size]}
-            with locked(entries.values()):
-                if missing := [example for example, entry in entries.items() if not entry.is_intact()]:
-                    for example, patch in zip(missing, self._attack(bench, missing), strict=True):
-                        with entries[example].writing() as folder:
-                            save_file(patch, folder / "patch.safetensors")
-                    yield len(missing)
+        """Attack the images that the store lacks, and yield how many of them each batch held.
+
+        Rounding depends on the batch, so one with any image missing is attacked whole.
+        """
+        size = bench.trainer.on_one_device().patches_per_bank(bench.victim, len(examples))
+        parts = (examples[start : start + size] for start in range(0, len(examples), size))
+        with closing(claimed({example: self._entry(bench, example) for example in part} for part in parts)) as claims:
+            for entries in (entries for entries, is_missing in claims if is_missing):
+                patches = zip(entries.values(), self._attack(bench, list(entries)), strict=True)
+                missing = [(entry, patch) for entry, patch in patches if not entry.is_intact()]
+                for entry, patch in missing:
+                    with entry.writing() as folder:
+                        write_tensors(folder / "patch.safetensors", patch, bench.trainer.on_one_device().made_with())
+                yield len(missing)
 
     def missing(self, bench: Workbench, examples: Sequence[Example]) -> int:
         return sum(not self._entry(bench, example).is_intact() for example in examples)
@@ -117,7 +126,8 @@ class Ascent(ABC):
             with torch.autocast(device, torch.bfloat16, enabled=bench.trainer.arithmetic == "bf16-mixed"):
                 return loss(inputs)
 
-        attacked = to_bytes(ascend(in_precision, start, masks, self.steps, self.step_size))
+        with bench.trainer.fitting():
+            attacked = to_bytes(ascend(in_precision, start, masks, self.steps, self.step_size))
         for image, mask in zip(attacked, masks.cpu(), strict=True):
             where = mask.flatten().nonzero()[:, 0]
             yield {"where": where.int(), "colours": image.flatten(1)[:, where].contiguous()}

@@ -1,6 +1,7 @@
 """K targeted patches, optimised side by side under Expectation over Transformation (Athalye et al., 2018)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchsweep.attacks.base import Stealth
+from patchsweep.data.steps import Batch
+from patchsweep.devices import STEPS_BETWEEN_LOOKS
+from patchsweep.errors import InputError
 from patchsweep.geometry.patch import outline
 from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, Placements, place
 from patchsweep.geometry.ranges import Shape, Support
@@ -37,6 +41,13 @@ class Optimiser(Schema):
     momentum: Annotated[float, Field(ge=0, lt=1)]
     temperature: PositiveFloat
 
+    def check_divides(self, devices: int) -> None:
+        if self.batch_size % devices:
+            raise InputError(
+                f"trainer.devices={devices} share each step's images, and {self.batch_size} do not divide among them. "
+                f"Set attack.batch_size to a multiple of {devices}."
+            )
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -49,10 +60,11 @@ class Goal:
 
 
 class PatchBank(LightningModule):
-    """The goals share their images, shape and size. Each has its own placements, loss and gradient."""
+    """The goals share their images, shape, size and location. Each has its own placements, loss and gradient."""
 
     targets: Tensor
     outline: Tensor
+    stayed_finite: Tensor
     normalises_gradient = True
     stealth: Stealth | None = None
 
@@ -63,13 +75,32 @@ class PatchBank(LightningModule):
         self.colour = nn.Parameter(torch.full((len(goals), 3, size, size), 0.5))
         self.register_buffer("outline", outline(goals[0].shape, size).repeat(len(goals), 1, 1, 1))
         self.register_buffer("targets", torch.tensor([goal.target for goal in goals]))
-        self.drawn = [self._draw_placements(goal, seed) for goal in goals]
+        self.register_buffer("stayed_finite", torch.tensor(True))
+        # (4, K, steps, B), on the host, which needs them to size the window that it renders.
+        self.drawn = torch.stack([self._draw_placements(goal, seed) for goal in goals], dim=1)
+        self.run_victim: Callable[[Tensor], Any] = victim.__call__
+        self.is_shared = False
         self.curves: dict[str, Tensor] = {}
         self.strict_loading = False
 
     def forward(self) -> Tensor:
         """The (K, 4, S, S) RGBA patches."""
         return torch.cat([self.colour, self.opacity()], dim=1)
+
+    def keep_share(self, rank: int, ranks: int) -> None:
+        """Under DDP a rank sees every `ranks`-th image of a step, so the ranks' mean gradient is one device's."""
+        self.drawn, self.is_shared = self.drawn[..., rank::ranks], ranks > 1
+
+    @contextmanager
+    def compiled(self, mode: str | None) -> Iterator[None]:
+        """Only the victim, since the rendered window changes its size from step to step."""
+        if mode is None:
+            yield
+            return
+        self.run_victim = torch.compile(self.victim.forward, mode=mode, dynamic=False)
+        # A model that cannot be compiled, or a machine with no compiler, then runs as it is.
+        with torch._dynamo.config.patch(suppress_errors=True):
+            yield
 
     def opacity(self) -> Tensor:
         return self.outline
@@ -83,47 +114,45 @@ class PatchBank(LightningModule):
         targets = self.targets.repeat_interleave(logits.shape[1])
         return functional.cross_entropy(logits.flatten(0, 1), targets, reduction="none").view(len(logits), -1).mean(1)
 
-    def training_step(self, batch: tuple[Tensor, ...]) -> Tensor:
+    def training_step(self, batch: Batch) -> Tensor:
         patched, objective = self.patched_and_objective(batch)
         if self.stealth:
             with torch.autocast(self.device.type, enabled=False):
                 scores = self.stealth.score(patched).view(len(self.goals), -1).mean(dim=1)
             self.record(detector_score=scores)
             objective = (1 - self.stealth.weight) * objective + self.stealth.weight * scores
-        if not objective.isfinite().all():
-            raise FloatingPointError(f"The loss is not finite at step {self.global_step}, so no patch was stored.")
+        self.stayed_finite &= objective.isfinite().all()
+        if (self.global_step + 1) % STEPS_BETWEEN_LOOKS == 0:
+            self._check_finite()
         # A sum, so that a patch's gradient does not depend on how many others share the bank.
         return objective.sum()
 
-    def patched_and_objective(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-        """`batch` holds the images, and their saliency maps if the location needs them."""
-        images, count = batch[0], len(self.goals)
+    def _check_finite(self) -> None:
+        if not (self.stayed_finite and self().isfinite().all()):
+            raise FloatingPointError(f"The fit is not finite by step {self.global_step}, so no patch was stored.")
+
+    def patched_and_objective(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        images, count = batch.images, len(self.goals)
         with torch.autocast(self.device.type, enabled=False):
             patches = self()[:, None].expand(-1, len(images), -1, -1, -1).flatten(0, 1)
             copies = images.expand(count, *images.shape).flatten(0, 1)
-            patched = render(copies, patches, self.placements(*batch[1:]))
-        logits = self.victim(patched).float().view(count, len(images), -1)
+            patched = render(copies, patches, self.placements(batch.saliency))
+        logits = self.run_victim(patched).float().view(count, len(images), -1)
         successes = (logits.argmax(dim=2) == self.targets[:, None]).float().mean(dim=1)
         self.record(loss=self.cross_entropy(logits.detach()), success=successes)
         return patched, self.objective(logits)
 
-    def _draw_placements(self, goal: Goal, seed: int) -> Placements:
+    def _draw_placements(self, goal: Goal, seed: int) -> Tensor:
         """Those of the whole fit, which depend on the seed and the goal alone."""
         count = self.settings.steps * self.settings.batch_size
         draws = random_stream(seed, "training placements", goal.target).random((count, DRAWS_PER_PLACEMENT))
-        return place(torch.from_numpy(draws), goal.support, goal.shape, self.victim.image_size)
+        drawn = place(torch.from_numpy(draws), goal.support, goal.shape, self.victim.image_size)
+        return torch.stack(drawn).unflatten(1, (self.settings.steps, -1))
 
     def placements(self, saliency: Tensor | None = None) -> Placements:
-        start = self.global_step * self.settings.batch_size
-        steps = (
-            Placements(*(field[start : start + self.settings.batch_size] for field in whole)) for whole in self.drawn
-        )
-        return Placements.join(
-            [
-                relocate(step, goal.support.location, goal.shape, saliency)
-                for goal, step in zip(self.goals, steps, strict=True)
-            ]
-        )
+        drawn, goal = Placements(*self.drawn[:, :, self.global_step].flatten(1)), self.goals[0]
+        maps = None if saliency is None else saliency.repeat(len(self.goals), 1, 1)
+        return relocate(drawn, goal.support.location, goal.shape, maps)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Gradient norms differ widely between batches, and a few large ones would drown the rest in Adam's averages.
@@ -146,8 +175,7 @@ class PatchBank(LightningModule):
         self.curves = {name: curve.to(self.device) for name, curve in self.curves.items()}
 
     def on_train_end(self) -> None:
-        if not self().isfinite().all():
-            raise FloatingPointError("The last step left values that are not finite, so no patch was stored.")
+        self._check_finite()
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings = self.settings
@@ -160,6 +188,7 @@ class PatchBank(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_finite()
         checkpoint["state_dict"] = {name: value.detach() for name, value in self.named_parameters(recurse=False)}
         checkpoint["curves"] = self.curves
 
@@ -171,7 +200,8 @@ class PatchBank(LightningModule):
         for name, value in values.items():
             if name not in self.curves:
                 self.curves[name] = value.new_zeros(self.settings.steps, len(self.goals))
-            self.curves[name][self.global_step] = value.detach()
+            value = self.trainer.strategy.reduce(value.detach().clone()) if self.is_shared else value.detach()
+            self.curves[name][self.global_step] = value
 
     def history(self, member: int) -> pd.DataFrame:
         curves = {name: curve[:, member].cpu().numpy() for name, curve in self.curves.items()}

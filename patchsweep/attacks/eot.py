@@ -22,6 +22,9 @@ class EotAttack(Attack, Optimiser):
     def patch_shape(self) -> Shape:
         return self.shape
 
+    def check(self, bench: Workbench, targets: Sequence[int]) -> None:
+        self.check_divides(bench.trainer.devices)
+
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
         return fit_patches(bench, self.goals(bench, targets), self.optimiser())
 

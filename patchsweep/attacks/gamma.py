@@ -21,17 +21,20 @@ class GammaControl(Callback):
         """Take in one step's (K,) cross-entropy and mean opacity."""
         raise NotImplementedError
 
+    def on_train_start(self, trainer: Any, bank: Any) -> None:
+        self.state = {name: value.to(bank.device) for name, value in self.state.items()}
+
     def on_train_batch_start(self, trainer: Any, bank: Any, batch: Any, batch_idx: int) -> None:
-        bank.gamma = self.gamma().to(bank.device)
+        bank.gamma = self.gamma()
 
     def on_before_backward(self, trainer: Any, bank: Any, loss: Tensor) -> None:
-        self.update(*(bank.curves[name][trainer.global_step].cpu() for name in ("loss", "obtrusiveness")))
+        self.update(*(bank.curves[name][trainer.global_step] for name in ("loss", "obtrusiveness")))
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.state = {name: value.cpu() for name, value in state_dict.items()}
+        self.state = dict(state_dict)
 
 
 class GammaSchedule(GammaControl):
@@ -43,6 +46,10 @@ class GammaSchedule(GammaControl):
     def __init__(self, count: int, values: Sequence[float], threshold: float, patience: int) -> None:
         super().__init__(stage=torch.zeros(count, dtype=torch.long), streak=torch.zeros(count, dtype=torch.long))
         self.values, self.threshold, self.patience = torch.tensor(values), threshold, patience
+
+    def on_train_start(self, trainer: Any, bank: Any) -> None:
+        super().on_train_start(trainer, bank)
+        self.values = self.values.to(bank.device)
 
     def gamma(self) -> Tensor:
         return self.values[self.state["stage"]]

@@ -15,6 +15,7 @@ from patchsweep.attacks.eot import MIN_SIZE, Resolution
 from patchsweep.attacks.fitting import fit_patches
 from patchsweep.attacks.hiding_loss import visibility
 from patchsweep.data.example import Example
+from patchsweep.data.steps import Batch
 from patchsweep.errors import InputError
 from patchsweep.geometry.boxes import mirrored
 from patchsweep.geometry.on_boxes import PIECES, cut_for, hosts, lay_out
@@ -69,20 +70,20 @@ class HidingBank(PatchBank):
     def forward(self) -> Tensor:
         return cut_for(self.settings.scenario, super().forward())
 
-    def patched_and_objective(self, batch: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    def patched_and_objective(self, batch: Batch) -> tuple[Tensor, Tensor]:
         settings, random = self.settings, random_stream(self.seed, "hiding step", self.global_step)
-        images, boxes = batch[0], [hosts(own, self.goal.target, settings.scenario) for own in batch[1].cpu()]
+        images, boxes = batch.images, [hosts(own, self.goal.target, settings.scenario) for own in batch.boxes or ()]
         if random.random() < 1 / 2:
             images, boxes = images.flip(3), [mirrored(own, images.shape[3]) for own in boxes]
         with torch.autocast(self.device.type, enabled=False):
             [patch], drawn = self(), self.placements()
             if settings.jitter:
-                noise = torch.from_numpy(random.uniform(-0.1, 0.1, self.colour.shape[1:])).to(patch)
+                noise = torch.from_numpy(random.uniform(-0.1, 0.1, self.colour.shape[1:])).to(patch, non_blocking=True)
                 colour = patch[:3] * random.uniform(0.8, 1.2) + random.uniform(-0.1, 0.1) + noise
                 patch = torch.cat([colour.clamp(0, 1), patch[3:]])
             pieces = lay_out(boxes, drawn.angle, drawn.scale, settings.scenario, self.goal.shape, images.shape[2:])
             patched = pieces.pasted(images, patch)
-        loss = visibility(self.victim(patched), boxes, self.victim.image_size, settings.temperature).mean()
+        loss = visibility(self.run_victim(patched), boxes, self.victim.image_size, settings.temperature).mean()
         variation, unprintable = total_variation(self.colour[0]), non_printability(self.colour[0], self.palette)
         self.record(loss=loss, total_variation=variation, non_printability=unprintable)
         penalty = settings.nps_weight * unprintable + (settings.tv_weight * variation).clamp(min=VARIATION_FLOOR)
@@ -101,6 +102,7 @@ class HidingAttack(Attack, HidingOptimiser):
 
     def check(self, bench: Workbench, targets: Sequence[int]) -> None:
         bench.victim.check_gradient()
+        self.check_divides(bench.trainer.devices)
         for target in targets:
             if next(_showing(bench, target), None) is None:
                 raise InputError(

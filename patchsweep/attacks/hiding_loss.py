@@ -19,9 +19,8 @@ def visibility(
     """(N,): each image's mean over its (n, 4) hosts of −log(1 − objectness), for the proposals that match one."""
     losses = []
     for corners, objectness, own in zip(proposals.corners, proposals.objectness, hosts, strict=True):
-        matching = (
-            box_iou(own.to(corners.device), clip_boxes_to_image(corners.detach().float(), image_size)) >= MATCHING_IOU
-        )
+        proposed = clip_boxes_to_image(corners.detach().float(), image_size)
+        matching = box_iou(own.to(corners.device, non_blocking=True), proposed) >= MATCHING_IOU
         logits = torch.where(matching, torch.logit(objectness.float(), 1e-6), NO_PROPOSAL)
         losses.append(functional.softplus(logits.logsumexp(dim=1) / temperature).mean())
     return torch.stack(losses)

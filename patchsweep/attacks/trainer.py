@@ -1,58 +1,108 @@
 """The `trainer` group: where and how Lightning runs a fit."""
 
-from typing import Annotated, Literal, Self
+import math
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy
 
+from patchsweep.devices import cuda_arithmetic, gpu_memory
 from patchsweep.errors import InputError
 from patchsweep.schema import Schema
+from patchsweep.signals import KeepSignals
+from patchsweep.victims.base import Victim
 
-GPU_BANK_SIZE = 32
+# A larger batch makes a GPU no quicker.
+MOST_IMAGES_AT_ONCE = 256
+# The shares of a GPU's memory for a batch's activations, and for the decoded training images.
+BATCH_SHARE, IMAGES_SHARE = 1 / 2, 1 / 8
+# Compiling takes about a minute, which fewer training images than this cannot win back.
+WORTH_COMPILING = 200_000
 
 
 class TrainerSettings(Schema):
     accelerator: Literal["auto", "cpu", "gpu", "cuda"]
-    devices: Literal[1]
-    precision: Literal["32-true", "32", 32, "bf16-mixed", "auto"]
+    devices: Annotated[int, Field(ge=1, le=64)]
+    strategy: Literal["auto", "ddp"]
+    threads: Annotated[int, Field(ge=1, le=1024)] | None
+    precision: Literal["32-true", "32", 32, "tf32", "bf16-mixed", "auto"] | None
+    compile: Literal["auto", "reduce-overhead", True, False]
     checkpoint_seconds: Annotated[float, Field(ge=0)]
     enable_progress_bar: bool
     bank_size: PositiveInt | None
 
-    @model_validator(mode="after")
-    def _check_device(self) -> Self:
+    def check_hardware(self) -> None:
+        """On the machine that runs the job, which a login node is not."""
         if self.accelerator in ("gpu", "cuda") and not torch.cuda.is_available():
             raise InputError(f"trainer.accelerator={self.accelerator}, but PyTorch sees no CUDA device. Use cpu.")
-        return self
+        if self.device == "cuda" and self.devices > (seen := torch.cuda.device_count()):
+            raise InputError(f"trainer.devices={self.devices}, but PyTorch sees {seen}. Lower it.")
 
     @property
     def device(self) -> str:
         return "cuda" if self.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
 
     @property
-    def arithmetic(self) -> Literal["32-true", "bf16-mixed"]:
-        is_mixed = self.precision == "bf16-mixed" or (self.precision == "auto" and self._has_bfloat16())
-        return "bf16-mixed" if is_mixed else "32-true"
+    def arithmetic(self) -> Literal["32-true", "tf32", "bf16-mixed"]:
+        on_gpu = self.device == "cuda"
+        is_free = self.precision == "auto" or (self.precision is None and on_gpu)
+        if self.precision == "bf16-mixed" or (is_free and self._has_bfloat16()):
+            return "bf16-mixed"
+        # TF32 came with the same generation of GPUs as bfloat16.
+        return "tf32" if self.precision == "tf32" and on_gpu and self._has_bfloat16() else "32-true"
 
     def _has_bfloat16(self) -> bool:
         if self.device == "cuda":
             return torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.cpu._is_avx512_bf16_supported()
 
-    @property
-    def patches_per_bank(self) -> int:
-        # A CPU gains little from a larger batch, and one patch alone is the same to the bit whatever else is fitted.
-        return self.bank_size or (GPU_BANK_SIZE if self.device == "cuda" else 1)
+    def fitting(self) -> AbstractContextManager:
+        return cuda_arithmetic(tf32=self.arithmetic == "tf32", tuned=True)
+
+    def made_with(self) -> dict[str, Any]:
+        """What a stored patch says of the fit."""
+        gpu = {"gpu": torch.cuda.get_device_name()} if self.device == "cuda" else {}
+        several = {"devices": self.devices} if self.devices > 1 else {}
+        return {"device": self.device, "precision": self.arithmetic} | gpu | several
+
+    def images_at_once(self, victim: Victim) -> int:
+        """What one GPU holds, as a power of two."""
+        fitting = max(1, int(BATCH_SHARE * gpu_memory() / victim.bytes_per_image))
+        return min(MOST_IMAGES_AT_ONCE, 2 ** int(math.log2(fitting)))
+
+    def patches_per_bank(self, victim: Victim, count: int, batch_size: int = 1) -> int:
+        """For `count` patches that each see `batch_size` images a step."""
+        if self.bank_size or self.device == "cpu" or count == 0:
+            # A CPU gains little from a larger batch, and a patch alone is the same to the bit whatever else is fitted.
+            return self.bank_size or 1
+        most = max(1, self.images_at_once(victim) * self.devices // batch_size)
+        # Banks of one size share their compiled kernels.
+        return math.ceil(count / math.ceil(count / most))
+
+    def keeps_on_device(self, size: int) -> bool:
+        """Whether training images of this many bytes stay decoded on the device."""
+        return self.device == "cuda" and size <= IMAGES_SHARE * gpu_memory()
+
+    def compile_mode(self, training_images: int) -> str | None:
+        if self.compile == "auto":
+            return "default" if self.device == "cuda" and training_images >= WORTH_COMPILING else None
+        return {True: "default", False: None}.get(self.compile, "reduce-overhead")  # type: ignore[arg-type]
+
+    def on_one_device(self) -> "TrainerSettings":
+        return self.model_copy(update={"devices": 1})
 
     def build(self, callbacks: list[Callback]) -> Trainer:
         return Trainer(
             accelerator=self.device,
             devices=self.devices,
-            precision=self.arithmetic,
+            strategy=DDPStrategy(broadcast_buffers=False) if self.devices > 1 else "auto",
+            precision="bf16-mixed" if self.arithmetic == "bf16-mixed" else "32-true",
             max_epochs=1,
-            callbacks=callbacks,
+            callbacks=[*callbacks, KeepSignals()],
             # The callbacks bring checkpoints, and one progress bar that spans all of a job's banks.
             barebones=True,
             # Without this, Lightning takes over the tasks of an enclosing Slurm job.

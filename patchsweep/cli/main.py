@@ -1,91 +1,90 @@
 """The entry point: plan, run the jobs, and always end with the report and an honest exit code."""
 
+import logging
 import os
+import signal
 import sys
-import time
-from datetime import timedelta
-from pathlib import Path
-from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from patchsweep import layout
 from patchsweep.cli.arguments import for_hydra
-from patchsweep.cli.planning import BAD_INPUT, Plan, Planner, plain, refuse
-from patchsweep.files import read_json
-from patchsweep.tasks import checked_job
-from patchsweep.tasks.job import run_job
+from patchsweep.cli.planning import BAD_INPUT, Plan, Planner, refuse
+from patchsweep.errors import first_line
+from patchsweep.tasks import JOBS
 
 EXIT_FAILED_JOB, EXIT_INTERRUPTED = 1, 130
+GOES_ON = "The same command goes on from the store and its checkpoints."
 
 
 @hydra.main(config_path="pkg://patchsweep.conf", config_name="config", version_base="1.3")
 def launch(config: DictConfig) -> None:
     """One job. A launcher may call this in another process."""
-    if config.task == "report":
-        return
-    from patchsweep.cli.quiet import quieten_libraries
-    from patchsweep.report.sweep import read_job
-    from patchsweep.report.tracking import LoggerSettings, log_job
+    if config.task in JOBS:
+        from patchsweep.cli.worker import run_planned
 
-    quieten_libraries()
-    runtime = HydraConfig.get()
-    swept = runtime.mode == RunMode.MULTIRUN
-    root, number = (Path(runtime.sweep.dir), runtime.job.num) if swept else (Path(runtime.run.dir), 0)
-    plan, folder, settings = read_json(root / layout.PLAN), Path(runtime.runtime.output_dir), plain(config)
-    if swept:
-        values = " ".join(f"{key}={plan['jobs'][number]['overrides'][key]}" for key in plan["swept"])
-        print(
-            f"\nJob {number} ({number + 1} of {len(plan['jobs'])}{_time_left(plan, number)}): {values}", file=sys.stderr
-        )
-
-    def work() -> None:
-        # The report labels a job from the plan.
-        if settings != plan["jobs"][number]["settings"]:
-            raise RuntimeError("The sweeper gave this job other settings than were planned for it.")
-        checked_job(settings).run(folder)
-
-    run_job(work, folder, plan["id"], number)
-    log_job(LoggerSettings.parse(settings["logger"]), read_job(plan, number, folder))
-
-
-def _time_left(plan: dict[str, Any], done: int) -> str:
-    if done == 0:
-        return ""
-    seconds = (time.time() - plan["started"]) / done * (len(plan["jobs"]) - done)
-    return f", about {timedelta(seconds=round(seconds))} left in the sweep"
+        run_planned(HydraConfig.get())
 
 
 def main() -> None:
     sys.argv[1:] = for_hydra(sys.argv[1:])
     # Makes Hydra raise its errors instead of printing them.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    logging.raiseExceptions = False  # On a full disk, every message would come with a traceback.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     Planner.accepted = None
     try:
-        try:
-            launch()
-        finally:
-            all_finished = Planner.accepted is None or _finish(Planner.accepted)
+        is_complete = _run()
     except BAD_INPUT as error:
         refuse(error)
     except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from the store and its checkpoints.", file=sys.stderr)
+        print(f"Interrupted. {GOES_ON}", file=sys.stderr)
         sys.exit(EXIT_INTERRUPTED)
-    if not all_finished:
+    except OSError as error:
+        print(f"Error: {first_line(error)}. Make room, or put that right. {GOES_ON}", file=sys.stderr)
         sys.exit(EXIT_FAILED_JOB)
+    if not is_complete:
+        sys.exit(EXIT_FAILED_JOB)
+
+
+def _run() -> bool:
+    stopped: BaseException | None = None
+    try:
+        launch()
+    except BaseException as error:
+        if Planner.accepted is None:
+            raise
+        stopped = error
+    if (plan := Planner.accepted) is None:
+        return True
+    is_interrupted = isinstance(stopped, KeyboardInterrupt | SystemExit)  # Lightning turns the first into the second.
+    plan.stop(interrupted=is_interrupted)
+    is_complete = _finish(plan)
+    if is_interrupted:
+        raise KeyboardInterrupt
+    if stopped and (isinstance(stopped, BAD_INPUT) or not plan.launcher.is_parallel):
+        raise stopped
+    if stopped:
+        print(f"The launcher says: {str(stopped).strip()[-2000:]}\n{GOES_ON}", file=sys.stderr)
+    return is_complete
 
 
 def _finish(plan: Plan) -> bool:
     """Write the report, and say whether this command did all its work."""
+    from patchsweep.cli.worker import join_if_complete
     from patchsweep.report.sweep import read_sweeps
+    from patchsweep.tasks.dashboard import DashboardTask
     from patchsweep.tasks.report import ReportTask, publish
 
+    if plan.config["task"] == "dashboard":
+        return DashboardTask.of(plan.config).run(plan.folder)
     if plan.config["task"] not in ("evaluate", "report"):  # Those jobs have printed their own results.
         return not read_sweeps([plan.folder], plan.config["task"]).unfinished
     task, only_reporting = ReportTask.of(plan.config), plan.config["task"] == "report"
+    # On a network file system, two parts that end together may each see the other still running.
+    for number in range(0 if only_reporting else len(plan.written["jobs"])):
+        join_if_complete(plan.folder, plan.written, number)
     sweep = task.read() if only_reporting else read_sweeps([plan.folder])
     publish(sweep, plan.folder, task.logger)
     return only_reporting or not sweep.unfinished

@@ -13,10 +13,14 @@ from patchsweep.errors import first_line, suggestion
 
 UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
 UNKNOWN_OPTION = re.compile(r"Could not find '([^']+)/([^/']+)'")
+MISSING_LAUNCHER = re.compile(r"Could not (?:find|load) 'hydra/launcher/(ray|submitit_slurm|submitit_local)'")
 
 
 def explain(error: Exception) -> str:
     text = str(error)
+    if isinstance(error, MissingConfigException) and (match := MISSING_LAUNCHER.search(text)):
+        extra = "ray" if match[1] == "ray" else "slurm"
+        return f"This launcher needs an optional extra. In the clone, run: pip install '.[{extra}]'"
     if isinstance(error, MissingConfigException) and (match := UNKNOWN_OPTION.search(text)):
         group, option = match.groups()
         own = {"victim": " Any timm model goes in victim.name=.", "target": " Any class goes in target.classes=."}
@@ -43,7 +47,7 @@ def _owners() -> dict[str, list[str]]:
     owners: dict[str, list[str]] = {}
     for path in sorted(root.rglob("*.yaml")):
         group = path.parent.name if path.parent != root else ""
-        if group != "experiment":
+        if group not in ("experiment", "launcher"):
             for key in _keys(_with_parents(path), "" if group == "task" else group):
                 owners.setdefault(key, []).append(f"{group}={path.stem}")
     return owners

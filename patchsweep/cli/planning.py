@@ -1,12 +1,12 @@
-"""Checking every job of a sweep before the first one starts."""
+"""Planning every job of a sweep before the first one starts."""
 
-import json
 import logging
 import sys
+import threading
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -14,26 +14,53 @@ from hydra import compose
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
 from patchsweep import layout
+from patchsweep.cli import checks
+from patchsweep.cli.launchers import Launcher, launcher_for
 from patchsweep.cli.messages import explain
 from patchsweep.errors import InputError
 from patchsweep.files import make_folder, write_json
-from patchsweep.tasks import JOBS, checked_job
+from patchsweep.tasks import JOBS
 
 log = logging.getLogger(__name__)
 BAD_INPUT = (InputError, HydraException, OmegaConfBaseException)
+SECONDS_BETWEEN_COUNTS = 10
 
 
 @dataclass(frozen=True)
 class Plan:
     folder: Path
-    config: dict[str, Any]  # The first job's.
+    written: dict[str, Any]
+    launcher: Launcher
+    _stopped: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The first job's."""
+        return self.written["jobs"][0]["settings"]
+
+    def count_finished(self) -> None:
+        """Until `stop`. Hydra's launchers say nothing while they wait."""
+        from patchsweep.report.sweep import read_sweeps
+
+        known = 0
+        while not self._stopped.wait(SECONDS_BETWEEN_COUNTS):
+            with suppress(InputError, OSError):
+                sweep = read_sweeps([self.folder], self.config["task"])
+                if len(sweep.finished) > known:
+                    print(f"{(known := len(sweep.finished))} of {len(sweep.jobs)} jobs have finished.", file=sys.stderr)
+
+    def stop(self, *, interrupted: bool) -> None:
+        try:
+            self.launcher.stop(interrupted=interrupted)
+        finally:
+            self._stopped.set()
 
 
 def plain(config: DictConfig) -> Any:
@@ -58,104 +85,75 @@ class Planner(Callback):
 
     def _plan(self, config: DictConfig, mode: str, preset: list[str]) -> None:
         try:
-            folder = Path(config.hydra[mode].dir).absolute()
-            jobs, swept = _expand([*preset, *config.hydra.overrides.task], config.hydra.job.config_name)
-            _check_inputs_are_safe(jobs, folder)
-            _check_folder_is_free(jobs[0]["settings"]["task"], folder, f"hydra.{mode}.dir")
-            _check(jobs)
-            make_folder(folder, f"hydra.{mode}.dir")
-            if jobs[0]["settings"]["task"] != "report":
-                write_json(
-                    folder / layout.PLAN, {"id": uuid.uuid4().hex, "started": time.time(), "swept": swept, "jobs": jobs}
-                )
+            with flag_override(config.hydra, "readonly", False):
+                Planner.accepted = _planned(config.hydra, mode, preset)
         except BAD_INPUT as error:
             refuse(error)
+        except OSError as error:
+            refuse(InputError(f"The sweep cannot start: {error}."))
         except Exception:
             log.exception("The jobs could not be checked")
             sys.exit(1)
-        Planner.accepted = Plan(folder, jobs[0]["settings"])
+        if Planner.accepted.launcher.is_parallel:
+            threading.Thread(target=Planner.accepted.count_finished, daemon=True).start()
+
+
+def _planned(hydra: DictConfig, mode: str, preset: list[str]) -> Plan:
+    folder, launcher, is_sweep = Path(hydra[mode].dir).absolute(), launcher_for(hydra.launcher), mode == "sweep"
+    jobs, swept = _expand([*preset, *hydra.overrides.task], hydra.job.config_name)
+    task = jobs[0]["settings"]["task"]
+    typed = [*hydra.overrides.task, *(one for one in hydra.overrides.hydra if not one.startswith("hydra.mode="))]
+    checks.check_launch(jobs, launcher, typed, is_sweep=is_sweep)
+    checks.check_inputs_are_safe(jobs, folder)
+    checks.check_folder_is_free(task, folder, f"hydra.{mode}.dir")
+    for job, parts in zip(jobs, checks.checked_parts(jobs, launcher), strict=True):
+        job["parts"] = parts if is_sweep else []
+
+    sweep, most_parts = uuid.uuid4().hex, max(1, *(len(job["parts"]) for job in jobs))
+    threads = launcher.start(sweep, [job["settings"]["trainer"] for job in jobs for _ in job["parts"] or [None]])
+    running = {"most_parts": most_parts, "most_deaths": launcher.most_deaths, "parallel": launcher.is_parallel}
+    written = {"id": sweep, "started": time.time(), "swept": swept, "threads": threads, **running, "jobs": jobs}
+    make_folder(folder, f"hydra.{mode}.dir")
+    if task in JOBS:
+        # If this run is killed, the earlier one's report must not pass for its own.
+        if (folder / layout.PLAN).exists():
+            layout.clear_report(folder)
+        write_json(folder / layout.PLAN, written)
+    if is_sweep:
+        _direct_jobs(hydra, folder, sweep, most_parts)
+    return Plan(folder, written, launcher)
+
+
+def _direct_jobs(hydra: DictConfig, folder: Path, sweep: str, most_parts: int) -> None:
+    """Add the overrides by which each of Hydra's jobs finds its place in the plan, from any working folder."""
+    hydra.sweep.dir = str(folder)
+    quoted = QuotedString(str(folder), Quote.single).with_quotes()
+    hydra.overrides.hydra.extend(
+        [f"hydra.sweep.dir={quoted}", f"++hydra.job.env_set.{layout.SWEEP_VARIABLE}='{sweep}'"]
+    )
+    if most_parts > 1:
+        hydra.overrides.task.append(f"+part=range({most_parts})")
+        hydra.overrides.hydra.append(f"hydra.sweep.subdir={layout.PARTS}/${{hydra.job.num}}")
 
 
 def _expand(arguments: list[str], config_name: str) -> tuple[list[dict[str, Any]], list[str]]:
     """The jobs in the order in which Hydra's sweeper numbers them, and the keys that vary."""
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     overrides = parser.parse_overrides(arguments)
-    _check_overrides(overrides)
+    checks.check_overrides(overrides)
     jobs = []
     for job in BasicSweeper.split_arguments(overrides, None)[0]:
         config = compose(config_name, job, return_hydra_config=True)
         choices = {group: name for group, name in config.hydra.runtime.choices.items() if "hydra" not in group}
         typed = {override.key_or_group: _typed(override) for override in parser.parse_overrides(job)}
         settings = plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
-        jobs.append({"overrides": typed, "choices": choices, "settings": settings})
+        jobs.append({"arguments": job, "overrides": typed, "choices": choices, "settings": settings})
     if not jobs:
         raise InputError("The sweep has no jobs, because one of its ranges is empty. Check the range's ends.")
     last = {override.key_or_group: override for override in overrides}
     return jobs, [key for key, override in last.items() if override.is_sweep_override()]
 
 
-def _check_overrides(overrides: list[Override]) -> None:
-    """Refuse what Hydra would accept, and then not do as typed."""
-    typed = {override.key_or_group: override for override in overrides}
-    if any(getattr(override.value(), "shuffle", False) for override in overrides):
-        raise InputError("shuffle() is not supported, since jobs are numbered in the order of their values. Drop it.")
-    if "experiment" not in typed:
-        return
-    if typed["experiment"].is_sweep_override():
-        raise InputError("Each experiment is a sweep of its own. Run them one by one, and join them with task=report.")
-    if "transform" in typed:
-        raise InputError("An experiment sets its own ranges. Change single keys, as in transform.rotation_max=90.")
-    if "attack" in typed and typed["attack"].value() == "file":
-        raise InputError("An experiment trains its patches. For a given patch, pick a grid such as test=rotation.")
-
-
-def _check_inputs_are_safe(jobs: list[dict[str, Any]], folder: Path) -> None:
-    for settings in (job["settings"] for job in jobs):
-        # A fine-tuned victim is replaced only by another, whereas every job clears patches and detectors.
-        replaced = [layout.DETECTOR, *([layout.VICTIM] if settings["task"] == "finetune" else [])]
-        for group, key in [("attack", "path"), ("defense", "path"), ("victim", "checkpoint")]:
-            path = Path(str(settings[group].get(key))).expanduser().resolve()
-            if (layout.PATCH_FILE.fullmatch(path.name) or path.name in replaced) and path.is_relative_to(
-                folder.resolve()
-            ):
-                raise InputError(f"The run would replace its own input {path}. Set hydra.run.dir to another folder.")
-        for group, key in [("data", "root"), ("data", "test_root"), ("attack", "root")]:
-            if (root := settings[group].get(key)) and Path(str(root)).expanduser().resolve() == folder.resolve():
-                raise InputError(f"The run would write among the images of {group}.{key}. Set hydra.run.dir elsewhere.")
-
-
-def _check_folder_is_free(task: str, folder: Path, key: str) -> None:
-    """A run replaces one of its own kind. Over another task's, it would delete some files and leave others stale."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        earlier = json.loads((folder / layout.PLAN).read_bytes())["jobs"][0]["settings"]["task"]
-        if earlier == ("evaluate" if task == "report" else task):
-            return
-        refuse(InputError(f"{folder} holds the results of task={earlier}. Set {key} to another folder."))
-
-
 def _typed(override: Override) -> str:
     value = override.value()
     return value if isinstance(value, str) else override.get_value_element_as_str()
-
-
-def _check(jobs: list[dict[str, Any]]) -> None:
-    tasks = {str(job["settings"]["task"]) for job in jobs}
-    if unknown := tasks - {*JOBS, "report"}:
-        raise InputError(f"There is no task={unknown.pop()}. Choose from {', '.join(JOBS)}, report.")
-    if len(tasks) > 1:
-        raise InputError("task cannot be swept. Run each task as a command of its own.")
-    if "report" in tasks:
-        if len(jobs) > 1:
-            raise InputError("task=report cannot be swept. Give several folders as report.runs=[first,second].")
-        from patchsweep.tasks.report import ReportTask
-
-        ReportTask.of(jobs[0]["settings"]).read()
-        return
-    # Imported here so that --help and a misspelt key do not wait for PyTorch.
-    from patchsweep.cli.quiet import quieten_libraries
-    from patchsweep.tasks.settings import Settings, check_jobs_differ
-
-    quieten_libraries()
-    check_jobs_differ([Settings.parse(job["settings"]) for job in jobs])
-    for job in jobs:
-        checked_job(job["settings"])

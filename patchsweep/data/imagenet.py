@@ -2,13 +2,16 @@
 
 import csv
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import ClassVar, Literal
 
+from filelock import FileLock
 from torchvision.datasets import Imagenette
 
 from patchsweep.data.listing import ClassLookup, Listing, first_folder, folder_labels, image_names, read_listing
 from patchsweep.data.source import DataSource, Splits
 from patchsweep.errors import InputError, first_line, some_of
+from patchsweep.files import make_folder
 
 KAGGLE_SOLUTION = "LOC_val_solution.csv"
 KAGGLE_IMAGES = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
@@ -41,8 +44,13 @@ class ImagenetteData(ImageNetData):
         root = self.required_root()
         folder = root / ("imagenette2" if self.size == "full" else f"imagenette2-{self.size.removesuffix('px')}")
         if not folder.is_dir():
+            make_folder(root, "data.root")
             try:
-                Imagenette(root, size=self.size, download=True)
+                # Unpacked aside, since what a kill leaves of it would pass for a smaller data set.
+                with FileLock(root / f".{folder.name}.lock"), TemporaryDirectory(dir=root, prefix=".") as partial:
+                    if not folder.is_dir():
+                        Imagenette(partial, size=self.size, download=True)
+                        Path(partial, folder.name).rename(folder)
             except (OSError, RuntimeError) as error:
                 raise InputError(
                     f"Cannot download Imagenette ({first_line(error)}). Check the connection, or unpack it as {folder}."

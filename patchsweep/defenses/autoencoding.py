@@ -39,7 +39,9 @@ class AutoencoderTraining(LightningModule):
 
     def learn(self, bench: Workbench) -> None:
         # The networks are so small that a CPU is quick, and then every machine fits the same one.
-        trainer = bench.trainer.model_copy(update={"accelerator": "cpu", "precision": "32-true"}).build([])
+        trainer = bench.trainer.model_copy(update={"accelerator": "cpu", "precision": "32-true", "devices": 1}).build(
+            []
+        )
         steps: Any = range(self.steps)
         with progress_bar("Fitting the autoencoder", self.steps, "step", show=bench.trainer.enable_progress_bar) as bar:
             self._bar = bar

@@ -83,7 +83,7 @@ class Evaluator:
         if has_curve:
             columns["attacked_digest"] = pa.array([pixels_digest(image)[:16] for image in trial.images])
         if trial.placements:
-            columns |= {name: pa.array(values.numpy()) for name, values in trial.placements._asdict().items()}
+            columns |= {name: pa.array(values.cpu().numpy()) for name, values in trial.placements._asdict().items()}
         if trial.hosts:
             pairs = zip(trial.hosts, verdict.recovered, strict=True)
             columns["hidden"] = pa.array([not kept(hosts, boxes).all() for hosts, boxes in pairs])

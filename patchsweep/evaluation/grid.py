@@ -42,7 +42,7 @@ class Grid(Schema):
     joint: bool
     base: Base
     images: PositiveInt
-    batch_size: Annotated[int, Field(gt=0, le=4096)]
+    batch_size: Annotated[int, Field(gt=0, le=4096)] | None
     controls: bool
     timed: Annotated[int, Field(ge=0, le=1000)]
 

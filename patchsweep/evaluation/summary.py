@@ -29,7 +29,7 @@ def summarise(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The figures per target, and those pooled over targets: per cell, and over all the cells of an axis."""
     columns = ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"]
-    rows = read_records(records, columns + (recovery.COLUMNS if defended else []))
+    rows = _in_order(read_records(records, columns + (recovery.COLUMNS if defended else [])))
     rows["cells"] = axes_of(rows)
     per_target = rates(rows, ["target", "patch", *CELL]).assign(metric="success_rate")
     accuracy = _of_clean_images(records, rows.target.iloc[0]).merge(
@@ -52,6 +52,12 @@ def summarise(
         per_target, over_targets = _of_boxes(records)
         summary, pooled = [*summary, per_target], [*pooled, over_targets]
     return _plain(pd.concat(summary)[SUMMARY_COLUMNS]), _plain(pd.concat(pooled)[POOLED_COLUMNS])
+
+
+def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
+    """By cell, patch and target, so that the tables do not show whether the job ran in parts."""
+    ranks = [rows.groupby(by, dropna=False, observed=True, sort=False).ngroup() for by in ("target", "patch", CELL)]
+    return rows.take(np.lexsort(ranks)).reset_index(drop=True)
 
 
 def _of_boxes(records: Path) -> tuple[pd.DataFrame, pd.DataFrame]:

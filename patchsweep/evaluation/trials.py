@@ -78,7 +78,7 @@ class PlacedPatches(Trials):
     def of(self, batch: Sequence[Example], images: Tensor) -> Iterator[Trial]:
         victim = self.bench.victim
         salient = any(support.location != "random" for support in self.cells.values())
-        saliency = stored_saliency(victim, self.bench.store, batch, images) if salient else None
+        saliency = stored_saliency(victim, self.bench.store, batch, images).to(images.device) if salient else None
         for cell, support in self.cells.items():
             draws = self._draws(batch, cell)
             for group in self.groups[cell]:

@@ -49,7 +49,7 @@ class Pieces(NamedTuple):
     def pasted(self, images: Tensor, patch: Tensor) -> Tensor:
         """`patch` is (4, S, S)."""
         for rank in self.ranks.unique():
-            rows = self.images[self.ranks == rank].to(images.device)
+            rows = self.images[self.ranks == rank].to(images.device, non_blocking=True)
             placements = Placements(*(field[self.ranks == rank] for field in self.placements))
             images = images.index_copy(0, rows, render(images[rows], patch[None], placements))
         return images

@@ -23,11 +23,9 @@ class Placements(NamedTuple):
     angle: Tensor
     scale: Tensor
 
-    @staticmethod
-    def join(parts: Sequence["Placements"]) -> "Placements":
-        if len(parts) == 1:
-            return parts[0]
-        return Placements(*(torch.cat(field) for field in zip(*parts, strict=True)))
+    def to(self, device: torch.device) -> "Placements":
+        # A copy to a GPU need not be waited for, whereas one from it must.
+        return Placements(*(field.to(device, non_blocking=field.is_cpu) for field in self))
 
 
 def reach(side: Tensor, angle: Tensor, shape: Shape) -> Tensor:

@@ -20,7 +20,8 @@ def render(images: Tensor, patches: Tensor, placements: Placements) -> Tensor:
     radians = torch.deg2rad(placements.angle)
     cos, sin = radians.cos(), radians.sin()
     window = math.ceil(float((side * (cos.abs() + sin.abs())).max())) + 3
-    x, y, cos, sin, side = torch.stack([placements.x, placements.y, cos, sin, side]).to(images.device)[..., None, None]
+    fields = (placements.x, placements.y, cos, sin, side)
+    x, y, cos, sin, side = (field.to(images.device, non_blocking=field.is_cpu)[:, None, None] for field in fields)
     columns, rows = _window(x, window, width), _window(y, window, height).mT
 
     # Each window pixel's centre along the patch's own axes, in image pixels from the patch's centre.

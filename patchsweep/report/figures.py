@@ -1,21 +1,16 @@
 """Which figures a sweep gets, in the page's order."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib
 
+from patchsweep import layout
 from patchsweep.files import replacing
 from patchsweep.report import cost, curves, defense_figures, heatmaps, stages, stealth, tradeoff, transparency
 from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, STYLE, Drawing
 from patchsweep.report.sweep import Sweep
-
-FIGURE_FILE = re.compile(
-    r"((rotation|scale|location|joint|sweep)-(grid|curves|groups|defense)|as-trained|(detector-)?training"
-    r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|stealth(-defenses)?|cost|translucent|gamma)(-\d+)?\.png"
-)
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,7 @@ class SavedFigure:
 def save_figures(sweep: Sweep, folder: Path) -> list[SavedFigure]:
     # An earlier report's figure must not pass for one of this report's.
     for path in folder.iterdir():
-        if FIGURE_FILE.fullmatch(path.name):
+        if layout.FIGURE_FILE.fullmatch(path.name):
             path.unlink()
     saved = []
     with matplotlib.rc_context(STYLE):

@@ -15,7 +15,7 @@ from patchsweep.evaluation.summary import TRADEOFF_COLUMNS, has_threshold_curve,
 from patchsweep.files import read_json
 
 # Keys that change no result, and so never tell jobs apart.
-INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar")
+INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar", "trainer.checkpoint_seconds", "targets_per_job")
 LONGEST_LABEL, MOST_KEYS_IN_LABEL = 32, 6
 ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "finds_boxes": False, "tuning": None}
 
@@ -202,7 +202,10 @@ def shortened(text: str) -> str:
 
 
 def read_job(plan: dict[str, Any], number: int, folder: Path) -> Job:
-    status = read_json(folder / layout.STATUS)
+    return _job(plan, number, read_json(folder / layout.STATUS), folder)
+
+
+def _job(plan: dict[str, Any], number: int, status: dict[str, Any], folder: Path = Path()) -> Job:
     # A job that is killed has no chance to say so.
     state = "unfinished" if status["state"] == "running" else status["state"]
     return Job(str(number), plan["id"], plan["jobs"][number], state, status.get("error", ""), folder)
@@ -232,16 +235,16 @@ def _read_sweep(root: Path) -> Sweep:
     if not (root / layout.PLAN).is_file():
         raise InputError(f"{root} holds no {layout.PLAN}. Give the top folder of a run or a sweep, not a job's.")
     plan = read_json(root / layout.PLAN)
-    # The id keeps out the jobs that an earlier sweep left in the same folder.
-    statuses = {path.parent: read_json(path) for path in _job_statuses(root)}
-    folders = {status["job"]: folder for folder, status in statuses.items() if status["sweep"] == plan["id"]}
-    jobs = [
-        read_job(plan, number, folders[number]) if number in folders else Job(str(number), plan["id"], job, "not run")
-        for number, job in enumerate(plan["jobs"])
-    ]
-    return Sweep(root.name, plan["swept"], jobs)
+    jobs = {number: _job(plan, number, {"state": "not run"}) for number in range(len(plan["jobs"]))}
+    # Until its parts are joined a job has no results, and a part that failed says why.
+    for status, _ in sorted(_statuses(root / layout.PARTS, layout.PART_STATUS, plan), key=lambda s: "error" in s[0]):
+        jobs[status["job"]] = _job(plan, status["job"], status if "error" in status else {"state": "unfinished"})
+    for status, folder in _statuses(root, layout.STATUS, plan):
+        jobs[status["job"]] = _job(plan, status["job"], status, folder)
+    return Sweep(root.name, plan["swept"], list(jobs.values()))
 
 
-def _job_statuses(root: Path) -> list[Path]:
-    """A folder that the user named may also hold other programs' status files."""
-    return [path for path in root.rglob(layout.STATUS) if b'"sweep":' in path.read_bytes()[:64]]
+def _statuses(root: Path, name: str, plan: dict[str, Any]) -> list[tuple[dict[str, Any], Path]]:
+    """A folder that the user named may also hold other programs' status files, and those of an earlier sweep."""
+    found = [(read_json(path), path.parent) for path in root.rglob(name) if b'"sweep":' in path.read_bytes()[:64]]
+    return [(status, folder) for status, folder in found if status["sweep"] == plan["id"]]

@@ -2,75 +2,91 @@
 
 import logging
 import os
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from pydantic import Field
 
 from patchsweep import layout
 from patchsweep.errors import InputError, first_line
+from patchsweep.hashing import digest
 from patchsweep.report.figures import SavedFigure, grids
-from patchsweep.report.plotting import STYLE
+from patchsweep.report.leaderboard import boards
+from patchsweep.report.plotting import STYLE, pages
 from patchsweep.report.sweep import Job, Sweep
 from patchsweep.report.tables import pooled_table, summary_table
 from patchsweep.schema import Schema
 
 log = logging.getLogger(__name__)
+# The training curves that are also logged as a mean over a job's patches, with their titles.
+CURVES = {"loss": "Loss", "success": "Success in training", "gamma": "γ", "obtrusiveness": "Obtrusiveness"}
 
 
 class LoggerSettings(Schema):
     mode: Literal["offline", "online", "disabled"]
     project: str
     entity: str | None
+    timeout: Annotated[float, Field(ge=1)]
 
     def check(self) -> None:
         if self.mode != "online":
             return
+        wandb = import_wandb()
         try:
-            logged_in = _wandb().login(prompt=False, verify=False)
+            wandb.setup(wandb.Settings(silent=True))
+            logged_in = wandb.login(prompt=False, verify=False)
         except Exception as error:
             raise InputError(f"The W&B credentials are not valid ({first_line(error)}). Run `wandb login`.") from error
+        finally:
+            wandb.teardown()
         if not logged_in:
             raise InputError("logger.mode=online needs a W&B key. Run `wandb login`, or set WANDB_API_KEY.")
 
 
-def log_job(logger: LoggerSettings, job: Job) -> None:
+def log_job(logger: LoggerSettings, job: Job, folder: Path | None = None) -> bool:
     """One run with the job's training curves, patches and grids. No test image goes to W&B."""
 
     def fill(wandb: Any, run: Any) -> None:
-        _log_curves(run, job)
+        for stage in [] if job.epochs is None else job.epochs.stage.unique():
+            run.define_metric(f"{stage}/*", step_metric=f"{stage}/epoch")
+        # A run that is taken up again has some of its steps already.
+        for step, values in enumerate(_curves(job), 1):
+            if step >= run.step:
+                run.log(values, step=step, commit=True)
         if task == "evaluate":
             _log_results(wandb, run, job)
 
     task = job.settings["task"]
-    if job.finished and (task == "evaluate" or job.epochs is not None):
-        details = {"name": f"job-{job.name}", "job_type": task, "group": job.sweep_id, "config": job.settings}
-        _with_run(logger, job.folder, details, fill)
+    if not (job.finished and (task == "evaluate" or job.epochs is not None)):
+        return True
+    details = {"name": f"job-{job.name}", "job_type": task, "group": job.sweep_id, "config": job.settings}
+    return _with_run(logger, folder or job.folder, digest(job.sweep_id, job.name), details, fill)
 
 
-def _log_curves(run: Any, job: Job) -> None:
+def _curves(job: Job) -> Iterator[dict[str, float]]:
     if job.history is not None:
         curves = job.history.pivot(index="step", columns=["patch", "target"])
         curves.columns = [f"{name}/{patch}-{target}" for name, patch, target in curves.columns]
-        for step, values in curves.iterrows():
-            run.log(values.dropna().to_dict(), step=step)
+        means = job.history.query("patch == 'trained'").groupby("step")[[n for n in CURVES if n in job.history]].mean()
+        yield from (values.dropna().to_dict() for _, values in curves.join(means.add_prefix("mean/")).iterrows())
     if job.epochs is not None:
         for stage, epochs in job.epochs.groupby("stage", sort=False):
-            run.define_metric(f"{stage}/*", step_metric=f"{stage}/epoch")
-            for values in epochs.drop(columns="stage").add_prefix(f"{stage}/").to_dict("records"):
-                run.log(values)
+            yield from epochs.drop(columns="stage").add_prefix(f"{stage}/").to_dict("records")
 
 
 def _log_results(wandb: Any, run: Any, job: Job) -> None:
     alone = Sweep(job.name, [], [job])
-    patches = {f"patch/{t['index']}": layout.patch_file(t["index"]) for t in job.description["targets"]}
+    files = {
+        f"{t['name']} ({t['index']})": job.folder / layout.patch_file(t["index"]) for t in job.description["targets"]
+    }
+    patches = [wandb.Image(str(path), caption=caption) for caption, path in files.items() if path.exists()]
     run.log(
-        {key: wandb.Image(str(job.folder / file)) for key, file in patches.items()}
+        dict(pages("patches", patches, wandb.Image.MAX_ITEMS))
         | {name: wandb.Image(pixels) for name, pixels in _grid_pixels(alone).items()}
         | {"summary": _table(wandb, summary_table(alone))}
     )
@@ -79,42 +95,57 @@ def _log_results(wandb: Any, run: Any, job: Job) -> None:
     run.summary.update({f"{row.metric}/{row.patch}/{row.cells}": row.value for row in overall.itertuples()})
 
 
-def log_sweep(logger: LoggerSettings, sweep: Sweep, figures: Sequence[SavedFigure], folder: Path) -> None:
+def log_sweep(logger: LoggerSettings, sweep: Sweep, figures: Sequence[SavedFigure], folder: Path) -> bool:
     """One run with the whole sweep's figures and tables."""
     shareable = [figure for figure in figures if not figure.shows_images]
 
     def fill(wandb: Any, run: Any) -> None:
+        tables = {"summary": summary_table(sweep), "pooled": pooled_table(sweep)}
+        tables |= {board.measure.name: board.figures for board in boards(sweep)}
         run.log(
             {figure.path.stem: wandb.Image(str(figure.path), caption=figure.caption) for figure in shareable}
-            | {"summary": _table(wandb, summary_table(sweep)), "pooled": _table(wandb, pooled_table(sweep))}
+            | {name: _table(wandb, table) for name, table in tables.items()}
         )
+        run.config.update({"unfinished_jobs": [job.name for job in sweep.unfinished]}, allow_val_change=True)
 
-    groups = {job.sweep_id for job in sweep.jobs}
-    config = {"swept": sweep.keys, "unfinished_jobs": [job.name for job in sweep.unfinished]}
-    details = {"name": "summary", "job_type": "summary", "group": groups.pop() if len(groups) == 1 else None}
-    _with_run(logger, folder, details | {"config": config}, fill)
+    groups = sorted({job.sweep_id for job in sweep.jobs})
+    details = {"name": "summary", "job_type": "summary", "group": groups[0] if len(groups) == 1 else None}
+    return _with_run(logger, folder, digest(groups), details | {"config": {"swept": sweep.keys}}, fill)
 
 
-def _with_run(logger: LoggerSettings, folder: Path, details: dict[str, Any], fill: Callable[[Any, Any], None]) -> None:
+def _with_run(
+    logger: LoggerSettings, folder: Path, key: str, details: dict[str, Any], fill: Callable[[Any, Any], None]
+) -> bool:
+    """`key` fixes the run's id, so that what is uploaded twice stays one run. Say whether all was logged."""
     if logger.mode == "disabled":
-        return
-    wandb = _wandb()
+        return True
+    wandb, is_online = import_wandb(), logger.mode == "online"
     # Tables are staged as artifacts, by default in the home folder, away from the run that needs them.
     os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = str(folder.absolute() / "wandb")
     private = {"console": "off", "disable_git": True, "save_code": False, "x_disable_meta": True}
-    quiet = {"silent": logger.mode == "offline", "x_disable_stats": True, "x_save_requirements": False}
+    quiet = {"silent": True, "x_disable_stats": True, "x_save_requirements": False}
+    # Without a limit, an outage would hold the job and its GPU for days.
+    limits = {"init_timeout": logger.timeout, "finish_timeout": logger.timeout, "finish_timeout_raises": True}
     try:
-        settings = wandb.Settings(**private, **quiet, symlink=False)
-        run_id = uuid.uuid4().hex[:12]  # A WANDB_RUN_ID left in the environment would merge all jobs.
-        with wandb.init(**logger.model_dump(), **details, id=run_id, dir=folder, settings=settings) as run:
-            fill(wandb, run)
+        settings = wandb.Settings(**private, **quiet, **(limits if is_online else {}), symlink=False)
+        place = logger.model_dump(exclude={"timeout"}) | {"id": key[:16], "resume": "allow" if is_online else None}
+        try:
+            with wandb.init(**place, **details, dir=folder, settings=settings) as run:
+                fill(wandb, run)
+                url = run.url if is_online else None
+        finally:
+            wandb.teardown()
     except Exception as error:  # The results are on disk, and must not be lost to a view of them.
-        log.warning("W&B logging failed: %s", first_line(error))
-    finally:
-        wandb.teardown()
+        log.warning(
+            "W&B logging failed: %s\nThe results are on disk, and task=dashboard uploads them.", first_line(error)
+        )
+        return False
+    if url:
+        log.info("W&B: %s", url)
+    return True
 
 
-def _wandb() -> Any:
+def import_wandb() -> Any:
     """Imported on first use: the SDK reads this variable as it loads."""
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb

@@ -2,7 +2,10 @@
 
 import pkgutil
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from patchsweep.tasks.settings import Settings
 
 # Named, not imported, so that --help and a misspelt key do not wait for PyTorch.
 JOBS = {
@@ -11,9 +14,14 @@ JOBS = {
     "finetune": "patchsweep.tasks.finetune:Finetune",
     "train_detector": "patchsweep.tasks.train_detector:TrainDetector",
 }
+# These run no jobs, and work on the files of earlier sweeps.
+READERS = {"report": "patchsweep.tasks.report:ReportTask", "dashboard": "patchsweep.tasks.dashboard:DashboardTask"}
 
 
 class CheckedJob(Protocol):
+    @property
+    def settings(self) -> "Settings": ...
+
     def run(self, folder: Path) -> None: ...
 
 

@@ -25,11 +25,13 @@ from patchsweep.evaluation.records import write_records
 from patchsweep.evaluation.trials import FixedAttacks, PatchesOnBoxes, PlacedPatches, Trials
 from patchsweep.evaluation.tuning import Tuned
 from patchsweep.files import write_json
+from patchsweep.hashing import digest
 from patchsweep.tasks.settings import Settings
 from patchsweep.victims.base import Victim
 from patchsweep.victims.classes import Classes
 
 RECORDED_VERSIONS = ("patchsweep", "torch", "timm", "pillow", "numpy")
+TARGETS_PER_JOB = 25
 FIXED_NOTE = "Each attack is untargeted and fixed to its image, so transform, location and the test grid do not apply."
 FIXED_ON_BOXES_NOTE = "Each attack is fixed to its image, so the test grid does not apply."
 
@@ -42,6 +44,7 @@ class Evaluation:
     bench: Workbench
     splits: Splits
     targets: list[int]
+    part: list[int] | None = None  # The targets that this process tests, if not all.
 
     @staticmethod
     def checked(config: dict[str, Any]) -> "Evaluation":
@@ -56,17 +59,31 @@ class Evaluation:
             return _checked_fixed(settings, settings.attack)
         return _checked_universal(settings, settings.attack)
 
+    def parts(self, is_parallel: bool) -> list[list[int]]:
+        """The targets of each part, or nothing for a job that runs whole."""
+        settings, bank = self.settings, self.settings.trainer.bank_size or 1
+        # Whole banks, so that the parts fit the patches that one process would.
+        most = settings.targets_per_job or is_parallel * bank * max(1, TARGETS_PER_JOB // bank)
+        # On a detector the targets decide which images are tested together.
+        if not 0 < most < len(self.targets) or self.bench.victim.finds_boxes:
+            return []
+        return [self.targets[start : start + most] for start in range(0, len(self.targets), most)]
+
+    def limited_to(self, part: list[int]) -> "Evaluation":
+        return replace(self, part=part)
+
     def run(self, folder: Path) -> None:
-        defense = self.settings.defense
+        defense, own = self.settings.defense, replace(self, targets=self.part or self.targets)
         guard = defense.guard(self.bench)
         if not self.settings.is_tuned:
-            self._run(guard, None, folder)
+            own._run(guard, None, folder)
             return
+        # On all the targets, so that every part chooses the same value.
         tuned = self.settings.tuning.run(defense, guard, self.settings.attack, self.bench, self.targets)
         guard.turn(tuned.value)
         # An attacker who knows the defense knows it as it was tuned.
         known = defense.model_copy(update={tuned.key: (tuned.value,)})
-        replace(self, bench=replace(self.bench, defense=known))._run(guard, tuned, folder)
+        replace(own, bench=replace(self.bench, defense=known))._run(guard, tuned, folder)
 
     def _run(self, guard: Guard, tuned: Tuned | None, folder: Path) -> None:
         attack = self.settings.attack
@@ -120,7 +137,8 @@ class Evaluation:
 
     def _test(self, trials: Trials, guard: Guard, folder: Path) -> dict[str, Any]:
         victim, trainer, test = self.bench.victim, self.settings.trainer, self.splits.test
-        evaluator = Evaluator(victim, guard, self.settings.test.batch_size, trainer.device, trainer.enable_progress_bar)
+        batch_size = self.settings.test_batch_size(victim)
+        evaluator = Evaluator(victim, guard, batch_size, trainer.device, trainer.enable_progress_bar)
         write_records(folder / layout.RECORDS, evaluator.records(test, trials))
         if self._is_defended:
             timed = (
@@ -145,6 +163,7 @@ class Evaluation:
         victim, test = self.bench.victim, self.splits.test
         return {
             "victim": victim.name,
+            "weights": victim.weights_digest,
             "finds_boxes": victim.finds_boxes,
             "preprocessing": asdict(victim.preprocessing),
             "targets": [{"index": index, "name": victim.classes.names[index]} for index in self.targets],
@@ -152,7 +171,9 @@ class Evaluation:
             "training_images": len(self.splits.train),
             "test_images": len(test),
             "test_photographs": len({example.source for example in test}),
+            "test_digest": digest([(example.identity, example.label) for example in test]),
             "device": self.settings.trainer.device,
+            "precision": self.settings.trainer.arithmetic,
             "versions": {package: version(package) for package in RECORDED_VERSIONS},
         }
 

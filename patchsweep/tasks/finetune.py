@@ -50,6 +50,7 @@ class Finetune:
             seed=settings.seed,
             device=trainer.device,
             precision=trainer.arithmetic,
+            checkpoint_seconds=trainer.checkpoint_seconds,
             show=trainer.enable_progress_bar,
         )
         seen = {example.short_digest for example in self.splits.train + self.splits.validation} | victim.known_images

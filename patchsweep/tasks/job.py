@@ -1,37 +1,77 @@
 """Running one job so that its folder always says how it ended."""
 
 import logging
+import os
+import socket
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
 
 from patchsweep import layout
-from patchsweep.errors import first_line
-from patchsweep.files import write_json
+from patchsweep.errors import InputError, first_line
+from patchsweep.files import read_json, write_json
 
 log = logging.getLogger(__name__)
 
 
-def run_job(work: Callable[[], None], folder: Path, sweep: str, number: int) -> None:
-    """An error is recorded, not raised, so that the other jobs still run. An interruption stops the sweep."""
-    started = time.monotonic()
+@dataclass(frozen=True)
+class Status:
+    path: Path
+    sweep: str
+    job: int
 
-    def record(state: str, **details: str) -> None:
-        seconds = round(time.monotonic() - started, 1)
-        write_json(
-            folder / layout.STATUS, {"sweep": sweep, "job": number, "state": state, "seconds": seconds} | details
-        )
+    def read(self) -> dict[str, Any]:
+        """Empty unless this sweep wrote it."""
+        with suppress(InputError):
+            if (status := read_json(self.path)).get("sweep") == self.sweep:
+                return status
+        return {}
 
-    record("running")
-    layout.clear_job(folder)
-    try:
-        work()
-    except Exception as error:
-        record("failed", error=f"{type(error).__name__}: {first_line(error)}", traceback=traceback.format_exc())
-        log.error("Job %d failed: %s (the traceback is in %s)", number, first_line(error), folder / layout.STATUS)
-    except (KeyboardInterrupt, SystemExit) as error:  # Lightning turns Ctrl-C and SIGTERM into SystemExit.
-        record("interrupted")
-        raise KeyboardInterrupt from error
-    else:
+    @property
+    def is_finished(self) -> bool:
+        return self.read().get("state") == "finished"
+
+    def write(self, state: str, **details: object) -> None:
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+        where = {"host": socket.gethostname(), "visible_gpus": gpus, "threads": torch.get_num_threads()}
+        write_json(self.path, {"sweep": self.sweep, "job": self.job, "state": state} | where | details)
+
+
+def run_job(work: Callable[[Path], None], status: Status, most_deaths: int | None = None) -> bool:
+    """Return whether this call finished the job.
+
+    An error is recorded, not raised, so that the other jobs still run. An interruption stops the sweep.
+    """
+    folder = status.path.parent
+    folder.mkdir(parents=True, exist_ok=True)
+    # A launcher may start a job again while the first is still at work, or after it has finished.
+    with FileLock(folder / layout.LOCK):
+        if (earlier := status.read()).get("state") == "finished":
+            return False
+        started, deaths = time.monotonic(), earlier.get("deaths", 0) + (earlier.get("state") == "running")
+
+        def record(state: str, **details: str) -> None:
+            status.write(state, seconds=round(time.monotonic() - started, 1), deaths=deaths, **details)
+
+        record("running")
+        layout.clear_job(folder)
+        try:
+            if deaths == most_deaths:
+                raise RuntimeError(f"The job was killed {deaths} times, perhaps for want of memory.")
+            work(folder)
+        except Exception as error:
+            record("failed", error=f"{type(error).__name__}: {first_line(error)}", traceback=traceback.format_exc())
+            log.error("Job %d failed: %s (the traceback is in %s)", status.job, first_line(error), status.path)
+            return False
+        except (KeyboardInterrupt, SystemExit):
+            record("interrupted")
+            raise
         record("finished")
+        return True

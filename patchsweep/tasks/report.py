@@ -1,7 +1,7 @@
 """`task=report`, which is also how every sweep ends."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from patchsweep.errors import InputError
 from patchsweep.report.cost import cost_table
@@ -23,9 +23,12 @@ class ReportTask(Schema):
     report: ReportSettings
     logger: LoggerSettings
 
-    @staticmethod
-    def of(config: dict[str, Any]) -> "ReportTask":
-        return ReportTask.parse({key: config[key] for key in ReportTask.model_fields})
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Self:
+        return cls.parse({key: config[key] for key in cls.model_fields})
+
+    def check(self) -> None:
+        self.read()
 
     def read(self) -> Sweep:
         if not self.report.runs:
@@ -40,5 +43,5 @@ def publish(sweep: Sweep, folder: Path, logger: LoggerSettings) -> None:
     write_boards(sweep, folder)
     figures = save_figures(sweep, folder)
     page = write_page(sweep, figures, folder)
+    print(f"\n{terminal_text(sweep)}\n\n{boards_text(sweep)}Report: {page}", flush=True)
     log_sweep(logger, sweep, figures, folder)
-    print(f"\n{terminal_text(sweep)}\n\n{boards_text(sweep)}Report: {page}")

@@ -49,7 +49,7 @@ class Scan:
         scanned = ScanFiles(folder, self.bench.victim, is_defended=not isinstance(self.settings.defense, NoDefense))
         victim, trainer = self.bench.victim.to(self.settings.trainer.device), self.settings.trainer
         with progress_bar("Scanning", len(self.examples), "image", show=trainer.enable_progress_bar) as bar:
-            for batch, images in batches(self.examples, victim.preprocessing, self.settings.test.batch_size):
+            for batch, images in batches(self.examples, victim.preprocessing, self.settings.test_batch_size(victim)):
                 scanned.add(batch, images, guard.judge(images.to(victim.device)))
                 bar.update(len(batch))
         warnings = guard.review() + overlap_warnings(self.examples, {"defense": self.settings.defense.known_images()})

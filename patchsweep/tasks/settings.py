@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import PositiveInt, model_validator
 
 from patchsweep.attacks.base import Attack, ImageAttack, Workbench, usual_bound
 from patchsweep.attacks.targets import Targets
@@ -10,6 +12,7 @@ from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.data.listing import ClassLookup
 from patchsweep.data.source import DataSource, Splits
 from patchsweep.defenses.base import Defense
+from patchsweep.defenses.none import NoDefense
 from patchsweep.errors import InputError
 from patchsweep.evaluation.grid import Grid
 from patchsweep.evaluation.tuning import Tuning
@@ -24,6 +27,7 @@ from patchsweep.victims.finetuning import Finetuning
 
 # The keys of `test` that are no part of its grid.
 ALWAYS_USED = {"images", "batch_size", "controls", "timed"}
+TEST_BATCH_SIZE = 16
 
 
 class LocationSettings(Schema):
@@ -39,6 +43,7 @@ class Settings(Schema):
     task: Literal["evaluate", "scan", "finetune", "train_detector"]
     seed: int
     store: UserPath
+    targets_per_job: PositiveInt | None
     data: Component[DataSource]
     victim: Component[VictimSource]
     attack: Component[Attack | ImageAttack]
@@ -54,6 +59,19 @@ class Settings(Schema):
     report: ReportSettings
     finetune: Finetuning | None = None
 
+    @model_validator(mode="after")
+    def _check_devices(self) -> Self:
+        if self.trainer.devices > 1 and not (self.task == "evaluate" and self.fits_universal_patches):
+            raise InputError(
+                "trainer.devices above 1 serves the fitting of universal patches, and this job fits none. Leave it "
+                "out; for one job on each GPU, sweep with -m hydra/launcher=ray."
+            )
+        return self
+
+    @property
+    def fits_universal_patches(self) -> bool:
+        return isinstance(self.attack, Attack) and self.attack.is_fitted
+
     @property
     def support(self) -> Support:
         return self.transform.support(self.location.name)
@@ -61,6 +79,11 @@ class Settings(Schema):
     @property
     def is_tuned(self) -> bool:
         return self.task == "evaluate" and len(self.defense.candidates) > 1
+
+    def test_batch_size(self, victim: Victim) -> int:
+        # A defense works image by image, and needs memory of its own.
+        fills_gpu = self.trainer.device == "cuda" and isinstance(self.defense, NoDefense)
+        return self.test.batch_size or (self.trainer.images_at_once(victim) if fills_gpu else TEST_BATCH_SIZE)
 
     def check_defense_suits_victim(self) -> None:
         name = self.defense.name

@@ -15,6 +15,7 @@ from patchsweep.tasks.settings import Settings
 
 @dataclass(frozen=True)
 class TrainDetector:
+    settings: Settings
     defense: Saliuitl
     bench: Workbench
     notes: list[str]
@@ -29,7 +30,7 @@ class TrainDetector:
         splits = settings.data.clean_images(settings.seed, victim.image_size)
         if settings.data.test_root:
             splits.check_unseen(every_image(settings.data.tested_in(settings.data.test_root), victim.image_size))
-        return TrainDetector(settings.defense, settings.checked_bench(victim, splits), splits.notes)
+        return TrainDetector(settings, settings.defense, settings.checked_bench(victim, splits), splits.notes)
 
     def run(self, folder: Path) -> None:
         guard = self.defense.guard(self.bench)

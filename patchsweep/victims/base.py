@@ -7,13 +7,14 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from patchsweep.devices import bytes_kept_for_gradient, cuda_arithmetic
 from patchsweep.errors import InputError
 from patchsweep.hashing import digest
 from patchsweep.schema import Schema
@@ -103,8 +104,7 @@ class Victim(nn.Module, ABC):
 
     def outputs(self, images: Tensor, *, unprepared: bool = False) -> Any:
         """The forward pass that results are judged by: float32, with no gradient."""
-        # cuDNN would otherwise round convolutions to TF32.
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.no_grad(), cuda_arithmetic():
             outputs = self(images, unprepared=unprepared)
         # NaN would turn into a class, or into no box.
         if not all(tensor.isfinite().all() for tensor in tensors_of(outputs)):
@@ -125,6 +125,16 @@ class Victim(nn.Module, ABC):
     def copies_together(self) -> int:
         """How many altered copies of an image share a batch. A larger one would leave a CPU's cache."""
         return 4 if self.device.type == "cpu" else 64
+
+    @cached_property
+    def bytes_per_image(self) -> int:
+        """An ample guess at the memory of a pass with gradients: in float32, with no layer folded away."""
+        one, two = (
+            bytes_kept_for_gradient(partial(self, unprepared=True), self.probe().repeat(count, 1, 1, 1))
+            for count in (1, 2)
+        )
+        # The floor is for rendering, and for a victim that has no gradient to measure by.
+        return max(two - one, 64 * self.probe().nbytes)
 
     @cached_property
     def has_gradient(self) -> bool:

@@ -17,6 +17,7 @@ from torch.utils.data import TensorDataset
 from torchvision.transforms import Normalize
 
 from patchsweep import layout
+from patchsweep.checkpoints import Checkpoints
 from patchsweep.data.example import Example, batches, load_batch
 from patchsweep.data.source import Splits
 from patchsweep.errors import InputError
@@ -53,6 +54,7 @@ class Finetuning(Schema):
         seed: int,
         device: str,
         precision: str,
+        checkpoint_seconds: float,
         show: bool,
     ) -> tuple[dict[str, Tensor], pd.DataFrame]:
         """The weights, and one row per epoch."""
@@ -65,6 +67,7 @@ class Finetuning(Schema):
             "whole": self.model_dump() | {"precision": precision} if self.mode == "full" else None,
         }
         entry = Entry(store, "victims", recipe)
+        checkpoints = Checkpoints(store, [entry], checkpoint_seconds)
         with locked([entry]):
             if entry.is_intact():
                 log.info("Victim: from the store")
@@ -87,6 +90,7 @@ class Finetuning(Schema):
                         seed=seed,
                         device=device,
                         precision=precision,
+                        checkpoints=checkpoints,
                         collate=partial(_collated, victim),
                         label="Fine-tuning" if show else None,
                     )
@@ -94,6 +98,7 @@ class Finetuning(Schema):
                 with entry.writing() as folder:
                     write_tensors(folder / layout.VICTIM, model.state_dict(), {})
                     epochs.to_parquet(folder / layout.EPOCHS, index=False)
+            checkpoints.discard()
         return load_file(entry.folder / layout.VICTIM), pd.read_parquet(entry.folder / layout.EPOCHS)
 
 

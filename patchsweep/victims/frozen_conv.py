@@ -41,10 +41,15 @@ class FrozenConv(nn.Module):
         self.conv, self.radius, self.stride = conv, conv.kernel_size[0] // 2, conv.stride[0]
         self._packed: dict[tuple[str, torch.dtype], Tensor] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_packed": {}}  # oneDNN's layouts cannot be pickled for a DDP rank.
+
     def forward(self, images: Tensor) -> Tensor:
+        if not images.is_cpu or torch.compiler.is_compiling():
+            return self.conv(images)
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else images.dtype
         has_kernel = dtype == torch.float32 or (dtype == torch.bfloat16 and ONEDNN._is_mkldnn_bf16_supported())
-        if not (images.is_cpu and has_kernel):
+        if not has_kernel:
             return self.conv(images)
         return _Convolve.apply(images.to(dtype), self)
 

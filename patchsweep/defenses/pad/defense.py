@@ -12,6 +12,7 @@ from patchsweep.defenses.base import Defense, Dial
 from patchsweep.defenses.dialled import MaskingGuard
 from patchsweep.defenses.pad.heat import cleaned, heat_map, hottest
 from patchsweep.defenses.pad.segmenter import load_sam, segments
+from patchsweep.devices import cuda_arithmetic
 
 MOST_ALREADY_REMOVED = 0.1
 
@@ -44,7 +45,9 @@ def removed(candidates: Tensor, region: Tensor, overlap: float) -> Tensor:
 
 class PadGuard(MaskingGuard):
     def __init__(self, settings: Pad, bench: Workbench) -> None:
-        super().__init__(settings, bench.victim, depends_on=(bench.trainer.arithmetic,))
+        # Testing stays in float32 unless the user asks.
+        self.is_mixed = bench.trainer.precision is not None and bench.trainer.arithmetic == "bf16-mixed"
+        super().__init__(settings, bench.victim, depends_on=(self.is_mixed,))
         self.settings, self.trainer = settings, bench.trainer
 
     def masks(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
@@ -53,7 +56,7 @@ class PadGuard(MaskingGuard):
         if not self.settings.segmenter:
             return regions
         prompted = regions if self.settings.prompts == "region" else [torch.ones_like(region) for region in regions]
-        with torch.autocast(self.trainer.device, torch.bfloat16, enabled=self.trainer.arithmetic == "bf16-mixed"):
+        with torch.autocast(self.trainer.device, torch.bfloat16, enabled=self.is_mixed), cuda_arithmetic():
             found = segments(load_sam(self.settings.segmenter).to(self.trainer.device), image, prompted)
         return [removed(*pair, self.settings.overlap) for pair in zip(found, regions, strict=True)]
 

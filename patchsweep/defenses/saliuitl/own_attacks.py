@@ -94,7 +94,7 @@ class OwnAttacks(Schema):
         [(target, _)] = Counter(int(boxes[0, CLASS]) for boxes in bench.clean_boxes(examples)).most_common(1)
         attack = HidingAttack.parse(shipped("attack/hiding", {"steps": self.steps}))
         seeds = random_stream(bench.seed, "own universal patches").integers(2**62, size=len(examples)).tolist()
-        plain = replace(bench, support=ON_BOXES, scenario="single", stealth=None)
+        plain = replace(bench, support=ON_BOXES, scenario="single", stealth=None, trainer=bench.trainer.on_one_device())
         return [attack.propose(replace(plain, seed=seed), [target])[0].patch.rgba for seed in seeds]
 
 

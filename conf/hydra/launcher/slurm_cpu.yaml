@@ -1,0 +1,4 @@
+defaults: [slurm]
+
+gres: null
+mem_gb: 8

@@ -1,0 +1,140 @@
+"""Fitting Hydra's launchers to a sweep: what each job gets, and what becomes of the jobs when the sweep stops."""
+
+import math
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from omegaconf import DictConfig, OmegaConf
+
+from patchsweep.errors import InputError, first_line
+
+
+class Launcher:
+    """Hydra's basic one, which runs job after job in this process."""
+
+    is_parallel: ClassVar[bool] = False
+    # Whether jobs may run on other hardware than this machine's.
+    is_remote: ClassVar[bool] = False
+    # How often a job may be killed before it counts as failed, where the engine would try for ever.
+    most_deaths: ClassVar[int | None] = None
+
+    def __init__(self, config: DictConfig) -> None:
+        self.config = config
+
+    def start(self, sweep: str, trainers: Sequence[dict[str, Any]]) -> int | None:
+        """Get ready for jobs with these `trainer` groups, and return the threads for each that sets none."""
+        return None
+
+    def stop(self, *, interrupted: bool) -> None:
+        """Return once no job runs any more."""
+
+
+class LocalProcesses(Launcher):
+    """Any other plug-in, such as joblib's."""
+
+    is_parallel = True
+
+    def start(self, sweep: str, trainers: Sequence[dict[str, Any]]) -> int | None:
+        import torch
+
+        at_once = min(len(trainers), n if (n := self.config.get("n_jobs") or 0) > 0 else len(trainers))
+        return _asked_threads() or max(1, torch.get_num_threads() // at_once)
+
+
+class Ray(Launcher):
+    is_parallel = is_remote = True
+    most_deaths = 5
+
+    def start(self, sweep: str, trainers: Sequence[dict[str, Any]]) -> int | None:
+        nodes = [node["Resources"] for node in self._connect().nodes() if node["Alive"]]
+        given = self.config.ray.remote
+        accelerators = {trainer["accelerator"] for trainer in trainers}
+        with_gpus = [node for node in nodes if node.get("GPU")] if accelerators != {"cpu"} else []
+        if accelerators & {"gpu", "cuda"} and not (with_gpus or given.get("num_gpus")):
+            raise InputError("trainer.accelerator asks for a GPU, and Ray has none. Use auto or cpu.")
+
+        cores = [int(node.get("CPU", 0)) for node in with_gpus or nodes]
+        if with_gpus:
+            share = min(int(node.get("CPU", 0) // node["GPU"]) for node in with_gpus)
+        else:
+            share = min(max(cores), sum(cores) // len(trainers))
+        threads = math.ceil(given.get("num_cpus") or _asked_threads() or max(1, share))
+        needed = max(trainer["threads"] or threads for trainer in trainers)
+        # With a limit on retries, Hydra would end the whole sweep for one job that keeps being killed.
+        resources = {"num_gpus": int(bool(with_gpus)), "num_cpus": min(needed, max(1, *cores)), "max_retries": -1}
+        self.config.ray.remote = resources | dict(given)
+        gpus, cpus = (self.config.ray.remote[key] for key in ("num_gpus", "num_cpus"))
+        print(f"Ray has {len(nodes)} node(s). Each job gets {gpus:g} GPU and {cpus:g} core(s).", file=sys.stderr)
+        return threads
+
+    def _connect(self) -> Any:
+        """Hydra's own call would fail on a running cluster, to which it passes a size for the object store."""
+        given: Any = OmegaConf.to_container(self.config.ray.init, resolve=True)
+        address = given.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        options: dict[str, Any] = {"logging_level": "warning"}
+        if address == "local":
+            # Ray runs code for whoever reaches it, so it listens on loopback alone, and asks for a token.
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+            os.environ.setdefault("RAY_AUTH_MODE", "token")
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
+            options |= {"include_dashboard": False, "object_store_memory": 2**27}
+        import ray
+
+        try:
+            ray.init(address, **options | given)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"Cannot reach Ray at {address} ({first_line(error)[:160]}).\n"
+                "Set RAY_ADDRESS to the head's host:port, or for this machine alone use hydra/launcher=ray without it."
+            ) from error
+        return ray
+
+    def stop(self, *, interrupted: bool) -> None:
+        if ray := sys.modules.get("ray"):
+            ray.shutdown()
+
+
+class Slurm(Launcher):
+    is_parallel = is_remote = True
+    name: str | None = None
+
+    def start(self, sweep: str, trainers: Sequence[dict[str, Any]]) -> int | None:
+        if not shutil.which("sbatch"):
+            raise InputError(
+                "There is no sbatch here. Run this on the cluster's login node, or use hydra/launcher=ray."
+            )
+        self.name = self.config.name = f"{self.config.name}-{sweep[:8]}"
+        print(f"Submitting {len(trainers)} Slurm job(s) named {self.name}.", file=sys.stderr)
+        return _asked_threads() or self.config.cpus_per_task
+
+    def stop(self, *, interrupted: bool) -> None:
+        """Hydra stops waiting at the first job that Slurm kills, while the others go on."""
+        if self.name is None:
+            return
+        try:
+            while not interrupted and self._ask("squeue", "--noheader"):
+                time.sleep(5)
+        finally:
+            self._ask("scancel")
+
+    def _ask(self, *command: str) -> str:
+        own = [f"--name={self.name}", f"--user={os.getuid()}"]
+        return subprocess.run([*command, *own], capture_output=True, text=True, check=False).stdout.strip()
+
+
+def launcher_for(config: DictConfig) -> Launcher:
+    kinds = {"BasicLauncher": Launcher, "RayLauncher": Ray, "SlurmLauncher": Slurm}
+    return kinds.get(config._target_.rpartition(".")[2], LocalProcesses)(config)
+
+
+def _asked_threads() -> int | None:
+    """The launchers overwrite or drop this variable on the way to a job."""
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return int(text) if text.isdecimal() else None

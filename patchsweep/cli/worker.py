@@ -1,0 +1,95 @@
+"""What a launcher runs, perhaps on another machine: one job of the plan, or one part of it."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import chdir
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hydra.conf import HydraConf
+from hydra.types import RunMode
+
+from patchsweep import layout
+from patchsweep.devices import use_threads
+from patchsweep.errors import InputError
+from patchsweep.files import read_json
+from patchsweep.quiet import quieten_libraries
+from patchsweep.report.sweep import read_job
+from patchsweep.report.tracking import LoggerSettings, log_job
+from patchsweep.tasks import checked_job
+from patchsweep.tasks.job import Status, run_job
+from patchsweep.tasks.parts import join_parts
+
+
+def run_planned(runtime: HydraConf) -> None:
+    """The settings are the plan's and not Hydra's, so a job that starts late does not see later edits to conf/."""
+    quieten_libraries()
+    swept = runtime.mode == RunMode.MULTIRUN
+    root, position = (Path(runtime.sweep.dir), runtime.job.num) if swept else (Path(runtime.runtime.output_dir), 0)
+    if not (root / layout.PLAN).is_file():
+        raise InputError(f"A job's node does not see {root}. Set hydra.sweep.dir to a shared file system.")
+    plan = read_json(root / layout.PLAN)
+    number, part = divmod(position, plan["most_parts"])
+    planned = plan["jobs"][number] if number < len(plan["jobs"]) else None
+    if swept and os.environ[layout.SWEEP_VARIABLE] != plan["id"]:
+        return  # It was left in a queue, and a later sweep has taken the folder.
+    if planned is None or (swept and list(runtime.overrides.task)[: len(planned["arguments"])] != planned["arguments"]):
+        raise InputError("The sweeper made other jobs than were planned. Use Hydra's basic sweeper.")
+    if part >= max(1, len(planned["parts"])):
+        return
+    if swept:
+        _announce(plan, number, part)
+
+    def work(folder: Path) -> None:
+        if threads := planned["settings"]["trainer"]["threads"] or plan["threads"]:
+            use_threads(threads)
+        job: Any = checked_job(planned["settings"])
+        job.settings.trainer.check_hardware()
+        (job.limited_to(planned["parts"][part]) if planned["parts"] else job).run(folder)
+
+    # Users' paths are relative to where they typed the command.
+    with chdir(runtime.runtime.cwd):
+        if planned["parts"]:
+            run_job(work, _part_statuses(root, plan, number)[part], plan["most_deaths"])
+            join_if_complete(root, plan, number)
+        else:
+            folder = root / str(number) if plan["most_parts"] > 1 else Path(runtime.runtime.output_dir)
+            _run_and_log(work, folder, plan, number)
+
+
+def join_if_complete(root: Path, plan: dict[str, Any], number: int) -> None:
+    """The last part to finish does this, so a job is whole even if the launching process is gone."""
+    parts = _part_statuses(root, plan, number)
+    folders = [status.path.parent for status in parts]
+    is_complete = parts and all(status.is_finished for status in parts)
+    if is_complete and _run_and_log(partial(join_parts, folders), root / str(number), plan, number):
+        for folder in folders:
+            layout.clear_job(folder)
+
+
+def _part_statuses(root: Path, plan: dict[str, Any], number: int) -> list[Status]:
+    first, count = number * plan["most_parts"], len(plan["jobs"][number]["parts"])
+    folders = (root / layout.PARTS / str(position) for position in range(first, first + count))
+    return [Status(folder / layout.PART_STATUS, plan["id"], number) for folder in folders]
+
+
+def _run_and_log(work: Callable[[Path], None], folder: Path, plan: dict[str, Any], number: int) -> bool:
+    if has_finished := run_job(work, Status(folder / layout.STATUS, plan["id"], number), plan["most_deaths"]):
+        log_job(LoggerSettings.parse(plan["jobs"][number]["settings"]["logger"]), read_job(plan, number, folder))
+    return has_finished
+
+
+def _announce(plan: dict[str, Any], number: int, part: int) -> None:
+    planned, count = plan["jobs"][number], len(plan["jobs"])
+    place = f"{number + 1} of {count}"
+    if planned["parts"]:
+        place += f", part {part + 1} of {len(planned['parts'])}"
+    if number and not plan["parallel"]:
+        seconds = (time.time() - plan["started"]) / number * (count - number)
+        place += f", about {timedelta(seconds=round(seconds))} left in the sweep"
+    values = " ".join(f"{key}={planned['overrides'][key]}" for key in plan["swept"])
+    print(f"\nJob {number} ({place}): {values}", file=sys.stderr)

@@ -1,0 +1,107 @@
+"""The same sweep on Hydra's basic launcher, on Ray and on Slurm."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.clusters import PROGRAM, ended, isolated_machine, start_ray, start_slurm, statuses, wait_for
+
+SWEEP = ["-m", "transform.rotation_max=0,90", "target.classes=[3,0,2]", "attack.steps=150"]
+# The paths are relative, and the nodes' processes start elsewhere.
+PLACES = ["store=store", "hydra.sweep.dir=out", "trainer.accelerator=auto", "trainer.checkpoint_seconds=0"]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_overrides, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("basic")
+    subprocess.run([*PROGRAM, *tiny_overrides, *SWEEP, *PLACES, "trainer.threads=1"], cwd=folder, check=True)
+    return results(folder)
+
+
+def results(folder):
+    files = [folder / "out/summary.csv", folder / "out/pooled.csv", *folder.glob("out/[01]/patch-*.png")]
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with isolated_machine(tmp_path) as isolated:
+        yield isolated
+
+
+@pytest.fixture
+def ray_folder():
+    with tempfile.TemporaryDirectory() as short:  # A socket's path has to be.
+        yield short
+
+
+def has_checkpoint(folder):
+    return any(name.endswith(".ckpt") for *_, names in os.walk(folder / "store/checkpoints") for name in names)
+
+
+def test_two_ray_nodes_run_the_parts_on_their_gpus_and_outlive_a_killed_worker(
+    ray_folder, machine, tiny_overrides, expected, tmp_path
+):
+    start_ray(machine, ray_folder)
+    sweep = machine.start(*PROGRAM, *tiny_overrides, *SWEEP, *PLACES, "targets_per_job=2", "hydra/launcher=ray_cluster")
+    wait_for(lambda: has_checkpoint(tmp_path) or sweep.poll() is not None)
+    machine.run("pkill", "-KILL", "-f", "^ray::_run_job")
+    assert "Each job gets 1 GPU and 1 core" in ended(sweep)
+    parts = statuses(tmp_path / "out", "part.json")
+    assert len(parts) == 4 and {part["visible_gpus"] for part in parts} == {"3", "5"}
+    assert any(part["deaths"] for part in parts)
+    assert results(tmp_path) == expected
+
+
+def test_ray_on_this_machine_shares_its_cores_and_listens_on_loopback_alone(
+    ray_folder, machine, tiny_overrides, expected, tmp_path
+):
+    arguments = [*tiny_overrides, *SWEEP, *PLACES, "hydra/launcher=ray", "+hydra.launcher.ray.init.num_cpus=2"]
+    arguments += ["+hydra.launcher.ray.init.num_gpus=0", "logger=wandb"]
+    sweep = machine.start(*PROGRAM, *arguments, RAY_TMPDIR=ray_folder, OMP_NUM_THREADS=None)
+    wait_for(lambda: has_checkpoint(tmp_path) or sweep.poll() is not None)
+    listening = [line.split()[3] for line in machine.run("ss", "-Hltn").splitlines()]
+    output = ended(sweep)
+    assert listening and all("127.0.0.1" in address for address in listening), listening
+    assert "Traceback" not in output and "W&B" not in output
+    assert [status["threads"] for status in statuses(tmp_path / "out")] == [1, 1]
+    assert len(list(tmp_path.rglob("*.wandb"))) == 3
+    assert results(tmp_path) == expected
+
+
+def test_slurm_gives_each_job_a_gpu_and_requeues_one_that_is_pre_empted(machine, tiny_overrides, expected, tmp_path):
+    start_slurm(machine)
+    sweep = machine.start(*PROGRAM, *tiny_overrides, *SWEEP, *PLACES, "hydra/launcher=slurm")
+    wait_for(lambda: has_checkpoint(tmp_path) or sweep.poll() is not None)
+    [array] = set(machine.run("squeue", "--noheader", "--format=%F").split())
+    # Slurm's warning of a pre-emption, and then the signal on which submitit requeues.
+    for name in ("TERM", "USR2"):
+        machine.run("scancel", f"--signal={name}", array)
+    wait_for(lambda: "BeginTime" in machine.run("squeue", "--noheader", "--format=%r") or sweep.poll() is not None)
+
+    def release():
+        """Slurm would hold a requeued job for two minutes."""
+        for job in re.findall(r"(\S+) BeginTime", machine.run("squeue", "--array", "--noheader", "--format=%i %r")):
+            machine.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+        return sweep.poll() is not None
+
+    wait_for(release)
+    ended(sweep)
+    assert "Requeued job" in "".join(path.read_text() for path in tmp_path.glob("out/.submitit/*/*.out"))
+    assert {status["visible_gpus"] for status in statuses(tmp_path / "out")} == {"0", "1"}
+    assert results(tmp_path) == expected
+
+
+def test_ctrl_c_cancels_the_slurm_jobs(machine, tiny_overrides, tmp_path):
+    start_slurm(machine)
+    machine.run("scontrol", "update", "PartitionName=all", "State=DOWN")
+    sweep = machine.start(*PROGRAM, *tiny_overrides, *SWEEP, *PLACES, "hydra/launcher=slurm_cpu")
+    wait_for(lambda: machine.run("squeue", "--noheader"))
+    os.kill(int(Path(f"/proc/{sweep.pid}/task/{sweep.pid}/children").read_text()), signal.SIGINT)
+    assert "Job 1: not run" in ended(sweep, 130)
+    assert not machine.run("squeue", "--noheader")
