@@ -50,6 +50,9 @@ bench: .venv/bench-installed ## Run the benchmarks on the photographs in DATA=fo
 	$(BIN)/python -m benchmarks.versus_art "$(DATA)"
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.saliuitl "$(DATA)"
+	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks.kills
+	$(BIN)/python -m benchmarks.gpu "$(DATA)"
 
 scale: scale-from scale-up-to ## Figure 3, both variants
 scale-small: scale-from-small scale-up-to-small

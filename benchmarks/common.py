@@ -1,9 +1,13 @@
 """Jobs built from the program's own configs, so that the benchmarks time the code that users run."""
 
+import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import pyarrow as pa
 from hydra import compose, initialize_config_module
@@ -47,3 +51,13 @@ def success(job: Evaluation, candidate: Candidate) -> float:
     trials = PlacedPatches(job.bench, {Cell(): job.bench.support}, [candidate])
     records = pa.concat_tables(evaluator.records(job.splits.test, trials)).to_pandas()
     return float(records.success[records.eligible].mean())
+
+
+def measured_command(folder: Path, *overrides: str) -> tuple[float, float]:
+    """The seconds and the peak megabytes of the whole program, run in `folder`."""
+    started = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "patchsweep", *overrides], cwd=folder, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The run failed")
+    return time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

@@ -1,8 +1,5 @@
 """Peak memory of the whole command, training on and testing 1,000 and 10,000 images."""
 
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +7,8 @@ import numpy as np
 import timm
 import torch
 from PIL import Image
+
+from benchmarks.common import measured_command
 
 
 def write_images(folder: Path, count: int, seed: int) -> None:
@@ -31,11 +30,7 @@ def peak_megabytes(count: int) -> float:
             *(f"attack.steps={count // 8}", "attack.batch_size=8", f"test.images={count}", "test=as_trained"),
             *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false"),
         ]
-        process = subprocess.Popen([sys.executable, "-m", "patchsweep", *overrides], cwd=folder)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("The run failed")
-    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        return measured_command(folder, *overrides)[1]
 
 
 def main() -> None:

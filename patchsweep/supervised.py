@@ -27,7 +27,7 @@ class Supervised(LightningModule):
         super().__init__()
         self.network, self.learning_rate = network, learning_rate
         self.epochs: list[dict[str, float]] = []
-        self._best, self._lowest = deepcopy(network.state_dict()), starting_loss
+        self._best, self._lowest = deepcopy(network.state_dict()), float(starting_loss)
         self._order = torch.Generator()
         self._optimizer_state: dict[str, Any] | None = None
 

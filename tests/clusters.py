@@ -102,10 +102,11 @@ def start_ray(machine, temporary):
     ray = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address=127.0.0.1"]
     ray += ["--num-cpus=2", "--num-gpus=1", f"--object-store-memory={2**27}"]
     machine.environment |= {"RAY_ADDRESS": "127.0.0.1:6379", "RAY_TMPDIR": temporary}
+    machine.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "for-this-test"}
     machine.daemon(*ray, "--head", "--include-dashboard=false", cwd=temporary, CUDA_VISIBLE_DEVICES=3)
-    wait_for(lambda: "6379" in machine.run("ss", "-ltn"))
+    wait_for(lambda: "6379" in machine.run("ss", "-ltn"), 60)
     machine.daemon(*ray, "--address=127.0.0.1:6379", cwd=temporary, CUDA_VISIBLE_DEVICES=5)
-    wait_for(lambda: (machine.folder / "daemons.log").read_text().count("Ray runtime started") == 2)
+    wait_for(lambda: (machine.folder / "daemons.log").read_text().count("Ray runtime started") == 2, 60)
 
 
 def start_slurm(machine):
@@ -119,6 +120,8 @@ def start_slurm(machine):
     for number in (0, 1):
         (folder / f"gpu{number}").symlink_to("/dev/null" if number else "/dev/zero")
     machine.environment["SLURM_CONF"] = folder / "slurm.conf"
+    # Slurm resolves no name on a machine whose only address is 127.0.0.1.
+    machine.run("ip", "address", "add", "127.0.0.2/8", "dev", "lo")
     machine.daemon("slurmctld", "-D")
     machine.daemon("slurmd", "-D")
     wait_for(lambda: "idle\n" in machine.start("sinfo", "--noheader", "--format=%t").communicate()[0], 60)

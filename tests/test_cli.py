@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from patchsweep.attacks.bank import PatchBank
+from patchsweep.tasks.evaluate import Evaluation
 from patchsweep.tasks.report import ReportTask
 from patchsweep.tasks.settings import Settings
 from tests.conftest import composed, write_photo
@@ -190,6 +191,12 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["defense=saliuitl", "data.validation_fraction=0"], "raise data.validation_fraction"),
         (["defense=saliuitl", "defense.path=one/0.png"], "not a saved defense"),
         (["defense=saliuitl", "defense.path=out/detector.safetensors"], "replace its own input"),
+        (["hydra/launcher=ray"], "Add -m"),
+        (["-m", "task=report", "hydra/launcher=slurm"], "runs no jobs"),
+        (["trainer.devices=4"], "attack.batch_size to a multiple of 4"),
+        (["trainer.devices=2", "attack=per_image"], "fits none"),
+        (["trainer.threads=0"], "trainer.threads=0"),
+        (["-m", "targets_per_job=0"], "targets_per_job=0"),
         (["task=report"], "report.runs="),
         (["task=report", "report.runs=[empty]"], "holds no sweep.json"),
     ],
@@ -201,3 +208,25 @@ def test_bad_input_gets_a_short_message_before_any_work(cli, tmp_path, arguments
     assert outcome.code == 2
     assert words in outcome.err and len(outcome.err.strip().splitlines()) <= 2
     assert not outcome.folder.exists()
+
+
+def test_a_job_runs_with_the_settings_that_were_planned(cli, monkeypatch):
+    def run_and_edit(self, folder, run=Evaluation.run):
+        run(self, folder)
+        monkeypatch.setenv("ANGLE", "90")
+
+    monkeypatch.setenv("ANGLE", "0")
+    monkeypatch.setattr(Evaluation, "run", run_and_edit)
+    outcome = cli("-m", "seed=0,1", "transform.rotation_max=${oc.env:ANGLE}", "test.rotation=[]")
+    assert outcome.code == 0 and not pd.read_parquet(outcome.folder / "1/records.parquet").angle.any()
+
+
+def test_a_queued_job_leaves_a_folder_alone_that_a_later_sweep_has_taken(cli, monkeypatch):
+    def run_and_replan(self, folder, run=Evaluation.run):
+        run(self, folder)
+        plan = folder.parent / "sweep.json"
+        plan.write_text(json.dumps(json.loads(plan.read_text()) | {"id": "later"}))
+
+    monkeypatch.setattr(Evaluation, "run", run_and_replan)
+    outcome = cli("-m", "seed=0,1")
+    assert outcome.code == 1 and not (outcome.folder / "1/status.json").exists()

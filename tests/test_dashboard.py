@@ -1,6 +1,7 @@
 """Online W&B, with the real SDK against a stand-in server."""
 
 import json
+import re
 import shutil
 
 import pandas as pd
@@ -34,7 +35,7 @@ def losses(service, run):
 
 
 def test_an_offline_sweep_uploads_from_a_moved_folder_once_and_fills_every_panel(cli, program, service, tmp_path):
-    sweep = ["-m", "defense=fns,themis", "attack=translucent", "test.location=[random]", "test.images=4"]
+    sweep = ["-m", "defense=fns,themis", "attack=translucent", "test.location=[random]", "data.labels=false"]
     made = cli(*sweep, "logger=wandb", "test.timed=1")
     assert made.code == 0 and not service.runs
     moved = shutil.move(made.folder, tmp_path / "another machine")
@@ -57,10 +58,16 @@ def test_an_offline_sweep_uploads_from_a_moved_folder_once_and_fills_every_panel
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
     assert [section["name"] for section in sections] == ["Shift grids", "Training", "Patches", "Defense leaderboard"]
     logged = {key for run in runs.values() for key in service.summary(run)}
-    panels = [json.dumps(panel["config"]) for section in sections for panel in section["panels"]]
-    empty = [panel for panel in panels if not any(f'"{key}"' in panel for key in logged)]
+    # A table's panel names its key deep inside a query.
+    shown = {
+        key
+        for panel in (panel["config"] for section in sections for panel in section["panels"])
+        for key in panel.get("mediaKeys")
+        or panel.get("metrics")
+        or re.findall(r'"val": "(\w+)"', json.dumps(panel))[-1:]
+    }
     # This sweep has no joint grid, and no detector.
-    assert len(empty) == 2 and '"joint-grid"' in empty[0] and '"table2"' in empty[1]
+    assert len(shown) == 14 and shown - logged == {"joint-grid", "table2"}
 
 
 @pytest.mark.parametrize("down_for", [".", "file_stream|upload"], ids=["from the start", "during the upload"])

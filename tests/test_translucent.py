@@ -105,7 +105,7 @@ def test_an_interrupted_fit_resumes_to_the_same_patches(job, tmp_path, monkeypat
     monkeypatch.setattr(PatchBank, "on_train_batch_start", interrupt_once)
     with pytest.raises(RuntimeError, match="power cut"):
         fit(job(*settings))
-    [checkpoint] = tmp_path.glob("store/patches/*.ckpt")
+    [checkpoint] = tmp_path.glob("store/checkpoints/*/*.ckpt")
     assert not any("victim" in name for name in torch.load(checkpoint)["state_dict"])
 
     for resumed, expected in zip(fit(job(*settings)), undisturbed, strict=True):

@@ -1,6 +1,7 @@
 """The `trainer` group: where and how Lightning runs a fit."""
 
 import math
+import pickle
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
 from patchsweep.devices import cuda_arithmetic, gpu_memory
-from patchsweep.errors import InputError
+from patchsweep.errors import InputError, first_line
 from patchsweep.schema import Schema
 from patchsweep.signals import KeepSignals
 from patchsweep.victims.base import Victim
@@ -41,6 +42,16 @@ class TrainerSettings(Schema):
             raise InputError(f"trainer.accelerator={self.accelerator}, but PyTorch sees no CUDA device. Use cpu.")
         if self.device == "cuda" and self.devices > (seen := torch.cuda.device_count()):
             raise InputError(f"trainer.devices={self.devices}, but PyTorch sees {seen}. Lower it.")
+
+    def check_sendable(self, victim: Victim) -> None:
+        """DDP's ranks get the victim as a pickle."""
+        try:
+            pickle.dumps(victim if self.devices > 1 else None)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"trainer.devices={self.devices} cannot hand {victim.name} to other processes ({first_line(error)}). "
+                "Define its classes and functions at the top of a module, or leave trainer.devices out."
+            ) from error
 
     @property
     def device(self) -> str:

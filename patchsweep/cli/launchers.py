@@ -89,7 +89,7 @@ class Ray(Launcher):
 
         try:
             ray.init(address, **options | given)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise InputError(
                 f"Cannot reach Ray at {address} ({first_line(error)[:160]}).\n"
                 "Set RAY_ADDRESS to the head's host:port, or for this machine alone use hydra/launcher=ray without it."

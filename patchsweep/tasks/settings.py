@@ -150,6 +150,7 @@ class Settings(Schema):
         )
         bound = self.attack.patch_bound if self.task == "evaluate" else usual_bound
         bench = replace(bench, patch_bound=bound(bench))
+        self.trainer.check_sendable(victim)
         self.defense.check(bench)
         if self.is_tuned:
             self.tuning.check(self.defense, self.attack, bench)

@@ -1,0 +1,73 @@
+"""Time and peak memory of a report over the rotation study's 600 patches × 512 images × 11 cells, and over a tenth."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+
+from benchmarks.common import measured_command
+from patchsweep import layout
+from patchsweep.evaluation.records import SCHEMA, write_records
+from patchsweep.files import read_json, write_json
+from patchsweep.geometry.patch import Patch
+
+JOBS, IMAGES, STEPS, BATCH = 6, 512, 500, 16
+ANGLES = [None, *range(-144, 181, 36)]
+
+
+def records(targets: int, random: np.random.Generator) -> Iterator[pa.Table]:
+    """Random outcomes, with the grey and noise controls in every cell, as a real job has them."""
+    for start in range(0, IMAGES, BATCH):
+        axes = [ANGLES, ["trained", "grey", "noise"], range(targets), [f"{start + n}.jpg" for n in range(BATCH)]]
+        rows = pd.MultiIndex.from_product(axes, names=["test_rotation", "patch", "target", "image"]).to_frame(False)
+        prediction = rows.target.where(random.random(len(rows)) < (rows.patch == "trained") * 0.6, 999)
+        clean = dict.fromkeys(["label", "clean_prediction", "clean_defended_prediction"], 999)
+        placed = {name: random.random(len(rows), "float32") for name in ("x", "y", "angle", "scale")}
+        rows = rows.assign(
+            source=rows.image, prediction=prediction, undefended_prediction=prediction, **clean, **placed
+        )
+        rows = rows.assign(eligible=True, success=prediction == rows.target)
+        empty = {field.name: pa.nulls(len(rows), field.type) for field in SCHEMA}
+        yield pa.table(empty | {name: pa.array(rows[name], SCHEMA.field(name).type) for name in rows}, schema=SCHEMA)
+
+
+def enlarged(small: Path, folder: Path, targets: int) -> None:
+    shutil.copytree(small, folder)
+    random = np.random.default_rng(0)
+    for job in (folder / str(number) for number in range(JOBS)):
+        write_records(job / layout.RECORDS, records(targets, random))
+        steps = pd.MultiIndex.from_product([range(targets), range(1, STEPS + 1)], names=["target", "step"])
+        curves = pd.DataFrame(random.random((len(steps), 2), "float32"), steps, ["loss", "success"])
+        curves.reset_index().assign(patch="trained").to_parquet(job / layout.HISTORY)
+        patch = Patch.load(job / layout.patch_file(0))
+        for target in range(targets):
+            noise = torch.from_numpy(random.integers(0, 256, patch.pixels.shape, "uint8"))
+            replace(patch, pixels=noise).save(job / layout.patch_file(target))
+        named = [{"index": index, "name": f"class {index}"} for index in range(targets)]
+        description = read_json(job / layout.DESCRIPTION) | {"targets": named, "test_images": IMAGES}
+        write_json(job / layout.DESCRIPTION, description)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        brief = ["target.classes=[0]", "attack.steps=1", "test.images=4", "logger=none", "hydra.sweep.dir=small"]
+        measured_command(folder, "experiment=rotation", "victim=resnet18", *brief)
+        results = {}
+        for targets in (10, 100):
+            enlarged(folder / "small", folder / str(targets), targets)
+            seconds, megabytes = measured_command(folder, "task=report", f"report.runs={targets}", "hydra.run.dir=out")
+            page = (folder / "out" / layout.PAGE).stat().st_size / 2**20
+            results[targets] = seconds
+            print(f"{JOBS * targets} patches: {seconds:.1f} s, {megabytes:.0f} MB at the peak, a page of {page:.1f} MB")
+        print(f"Ten times the patches take {results[100] / results[10]:.1f} times as long")
+
+
+if __name__ == "__main__":
+    main()
