@@ -100,9 +100,10 @@ class Planner(Callback):
 
 def _planned(hydra: DictConfig, mode: str, preset: list[str]) -> Plan:
     folder, launcher, is_sweep = Path(hydra[mode].dir).absolute(), launcher_for(hydra.launcher), mode == "sweep"
-    jobs, swept = _expand([*preset, *hydra.overrides.task], hydra.job.config_name)
+    overrides: Any = OmegaConf.to_container(hydra.overrides, resolve=False)
+    jobs, swept = _expand([*preset, *overrides["task"]], hydra.job.config_name)
     task = jobs[0]["settings"]["task"]
-    typed = [*hydra.overrides.task, *(one for one in hydra.overrides.hydra if not one.startswith("hydra.mode="))]
+    typed = [*overrides["task"], *(one for one in overrides["hydra"] if not one.startswith("hydra.mode="))]
     checks.check_launch(jobs, launcher, typed, is_sweep=is_sweep)
     checks.check_inputs_are_safe(jobs, folder)
     checks.check_folder_is_free(task, folder, f"hydra.{mode}.dir")

@@ -12,6 +12,7 @@ from typing import Any
 
 from hydra.conf import HydraConf
 from hydra.types import RunMode
+from omegaconf import OmegaConf
 
 from patchsweep import layout
 from patchsweep.devices import use_threads
@@ -37,7 +38,8 @@ def run_planned(runtime: HydraConf) -> None:
     planned = plan["jobs"][number] if number < len(plan["jobs"]) else None
     if swept and os.environ[layout.SWEEP_VARIABLE] != plan["id"]:
         return  # It was left in a queue, and a later sweep has taken the folder.
-    if planned is None or (swept and list(runtime.overrides.task)[: len(planned["arguments"])] != planned["arguments"]):
+    given: Any = OmegaConf.to_container(runtime.overrides.task, resolve=False)
+    if planned is None or (swept and given[: len(planned["arguments"])] != planned["arguments"]):
         raise InputError("The sweeper made other jobs than were planned. Use Hydra's basic sweeper.")
     if part >= max(1, len(planned["parts"])):
         return
