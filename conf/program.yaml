@@ -45,6 +45,8 @@ hydra:
         patchsweep task=finetune data=folder data.root=my/classes
         patchsweep experiment=rotation_small                  a study of a paper, scaled down
         patchsweep task=report 'report.runs=[first,second]'   one report from earlier sweeps
+        patchsweep -m seed=0,1,2 hydra/launcher=ray           a job on each GPU; also ray_cluster, slurm, slurm_cpu
+        patchsweep task=dashboard logger.mode=online          the W&B workspace; uploads any report.runs
 
       A run writes report.html, summary.csv and figures under outputs/. Nothing is uploaded
       unless you add logger.mode=online.
