@@ -25,7 +25,7 @@ SWEEP = [
         "++attack.steps=100",
         "target.classes=[1,2,3]",
     ),
-    *("victim.name=test_resnet", "victim.checkpoint=../weights.pt", "victim.input_size=64", "data=folder"),
+    *("victim.name=test_resnet", "victim.input_size=64", "data=folder"),
     *("data.root=../images", "test.rotation=[0,90]", "test.scale=[]", "test.timed=0", "trainer.accelerator=cpu"),
     *("trainer.bank_size=2", "trainer.checkpoint_seconds=0.3", "hydra.sweep.dir=out"),
 ]
@@ -37,7 +37,7 @@ def started(folder: Path) -> subprocess.Popen:
     folder.mkdir(exist_ok=True)
     plan, before = folder / "out/sweep.json", time.time()
     with (folder / "log").open("a") as log:
-        command = [sys.executable, "-m", "patchsweep", *SWEEP]
+        command = [sys.executable, "-m", "patchsweep", *SWEEP, f"victim.checkpoint={folder.parent}/weights.pt"]
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, start_new_session=True)
     while process.poll() is None and not (plan.exists() and plan.stat().st_mtime > before):
         time.sleep(0.05)
@@ -64,11 +64,12 @@ def main() -> None:
         while kills < KILLS:
             process = started(folder / "killed")
             try:
-                process.wait(moment := draws.uniform(0, 0.7 * whole))
+                process.wait(moment := draws.uniform(0, whole / 2))
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, how := signal.SIGINT if kills % 4 == 3 else signal.SIGKILL)
                 process.wait()
-                print(f"{how.name} at {moment:.1f} s, where an undisturbed sweep takes {whole:.0f}", flush=True)
+                last = (folder / "killed/log").read_text().strip().splitlines()[-1:]
+                print(f"{how.name} at {moment:.1f} s of {whole:.0f}, after: {''.join(last)[:70]}", flush=True)
                 if (kills := kills + 1) < KILLS:
                     continue
                 process = started(folder / "killed")
