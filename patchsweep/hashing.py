@@ -22,7 +22,7 @@ def file_digest(path: Path) -> str:
 
 
 def pixels_digest(image: "Tensor") -> str:
-    return hashlib.sha256(image.cpu().numpy().tobytes()).hexdigest()
+    return hashlib.sha256(image.cpu().contiguous().numpy().data).hexdigest()
 
 
 def random_stream(*parts: object) -> np.random.Generator:

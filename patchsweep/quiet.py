@@ -14,5 +14,8 @@ def quieten_libraries() -> None:
     hub_logging.set_verbosity_error()
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", message=".*LeafSpec.*is deprecated")
+    # DDP: the first is needed before PyTorch 2.14, and the second is about the stride of a bank of one.
+    warnings.filterwarnings("ignore", message="`broadcast_buffers` is deprecated")
+    warnings.filterwarnings("ignore", message="Grad strides do not match bucket view strides")
     # Such an image is refused with a message of ours.
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)

@@ -1,12 +1,14 @@
 """Judging 8-bit patches, in float32, on images that no fit has seen."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from torch import Tensor
 
 from patchsweep.data.example import Example, batches
@@ -58,7 +60,8 @@ class Evaluator:
                 for batch, loaded in batches(part, self.victim.preprocessing, self.batch_size):
                     images, tables = loaded.to(self.device), []
                     verdict = self.guard.judge(images, recover_all=is_covered)
-                    clean = self._columns(verdict, OF_CLEAN, list(verdict.prediction)) | {
+                    answers = list(verdict.prediction)
+                    clean = self._columns(verdict, OF_CLEAN, answers) | {
                         "image": [example.name for example in batch],
                         "source": [example.source for example in batch],
                         "label": pa.array([example.label for example in batch], pa.int32()),
@@ -66,7 +69,7 @@ class Evaluator:
                     if (certified := self.guard.certify(images)) is not None:
                         clean["certified"] = certified.tolist()
                     for trial in trials.of(batch, images):
-                        columns = clean | self._outcome(trial, list(verdict.prediction))
+                        columns = clean | self._outcome(trial, answers)
                         tables += [self._scored(columns, subject) for subject in trial.subjects]
                         bar.update(len(batch) * is_covered)
                     yield pa.concat_tables(tables)
@@ -81,7 +84,9 @@ class Evaluator:
         verdict = self.guard.judge(trial.images, recover_all=has_curve)
         columns = self._columns(verdict, OF_ATTACKED, [clean[position] for position in trial.positions])
         if has_curve:
-            columns["attacked_digest"] = pa.array([pixels_digest(image)[:16] for image in trial.images])
+            # In threads, since a GPU judges an image sooner than one core hashes it.
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                columns["attacked_digest"] = pa.array([one[:16] for one in pool.map(pixels_digest, trial.images.cpu())])
         if trial.placements:
             columns |= {name: pa.array(values.cpu().numpy()) for name, values in trial.placements._asdict().items()}
         if trial.hosts:
@@ -99,14 +104,13 @@ class Evaluator:
                 tallies = [list(map(self.victim.tally, answers, clean)) for answers in values]
                 columns[name] = pa.array(np.transpose(tallies).tolist(), SCHEMA.field(name).type)
                 continue
-            is_run = [value.ndim > 0 or bool(value != NOT_RUN) for value in values]
-            if name.endswith("prediction"):
-                rows = list(zip(values, clean, is_run, strict=True))
-                if self.victim.finds_boxes:
-                    boxes = [answer if run else None for answer, _, run in rows]
-                    columns[name.replace("prediction", "boxes")] = stored_boxes(boxes)
-                values = [self.victim.tally(answer, own) if run else NOT_RUN for answer, own, run in rows]
-            columns[name] = pa.array(np.asarray(values), SCHEMA.field(name).type, mask=~np.array(is_run))
+            if name.endswith("prediction") and self.victim.finds_boxes:
+                boxes = [None if one.ndim == 0 else one for one in values]
+                columns[name.replace("prediction", "boxes")] = stored_boxes(boxes)
+                pairs = zip(boxes, clean, strict=True)
+                values = [NOT_RUN if one is None else self.victim.tally(one, own) for one, own in pairs]
+            values = np.asarray(values)
+            columns[name] = pa.array(values, SCHEMA.field(name).type, mask=values == NOT_RUN)
         return columns
 
     def _scored(self, columns: dict[str, Any], subject: Subject) -> pa.Table:
