@@ -82,7 +82,9 @@ def main() -> None:
     # First, so that its time includes the compiling.
     with tempfile.TemporaryDirectory() as folder:
         seconds, _ = measured_command(Path(folder), *study)
+        testing, _ = measured_command(Path(folder), *study, "transform.rotation_max=0")
     print(f"The rotation study: {seconds / 60:.1f} minutes", flush=True)
+    print(f"One of its six jobs again, which only tests: {testing / 60:.1f} minutes", flush=True)
     rates = {
         name: training_rate([*study, f"trainer.compile={mode}"], warm_up, timed) for name, mode in variants.items()
     }

@@ -1,6 +1,6 @@
 """How a job uses its hardware: the CPU's threads, and a GPU's arithmetic and memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import cv2
@@ -27,6 +27,11 @@ def cuda_arithmetic(*, tf32: bool = False, tuned: bool = False) -> Iterator[None
             yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def sent(values: Sequence, like: Tensor) -> Tensor:
+    """As `like.new_tensor`, which would wait for all of a GPU's work."""
+    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
 def gpu_memory() -> int:

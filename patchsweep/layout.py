@@ -1,6 +1,7 @@
 """The files of a sweep's folder and of each job's. docs/outputs.md describes them."""
 
 import re
+import shutil
 from pathlib import Path
 
 PLAN = "sweep.json"
@@ -56,6 +57,9 @@ def clear_job(folder: Path) -> None:
 
 
 def clear_report(folder: Path) -> None:
+    """Remove what an earlier sweep wrote beside its jobs."""
     for path in folder.iterdir():
         if path.name == PAGE or any(kind.fullmatch(path.name) for kind in (FIGURE_FILE, TABLE_FILE, PARTIAL_FILE)):
             path.unlink()
+    for path in folder.glob(f"{PARTS}/{'[0-9a-f]' * 32}"):
+        shutil.rmtree(path, ignore_errors=True)

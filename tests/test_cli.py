@@ -230,3 +230,8 @@ def test_a_queued_job_leaves_a_folder_alone_that_a_later_sweep_has_taken(cli, mo
     monkeypatch.setattr(Evaluation, "run", run_and_replan)
     outcome = cli("-m", "seed=0,1")
     assert outcome.code == 1 and not (outcome.folder / "1/status.json").exists()
+
+
+def test_jobs_that_would_share_a_folder_say_so(cli):
+    outcome = cli("-m", "seed=0,1", "hydra.sweep.subdir=same")
+    assert outcome.code == 2 and "Make hydra.sweep.subdir differ" in outcome.err

@@ -98,3 +98,11 @@ def test_the_dashboard_sends_nothing_unless_asked(cli, program, service):
     outcome = program("task=dashboard", f"report.runs={cli().folder}", folder="upload")
     assert outcome.code == 2 and "logger.mode=online" in outcome.err
     assert not service.runs and not service.views
+
+
+def test_a_fine_tuning_run_uploads_too(cli, program, service):
+    tuned = cli("task=finetune").folder
+    assert program(*DASHBOARD, f"report.runs={tuned}", folder="upload").code == 0
+    [run] = service.runs
+    logged = [row["head/validation_loss"] for row in service.history(run)]
+    assert logged == pytest.approx(pd.read_parquet(tuned / "epochs.parquet").validation_loss.tolist())

@@ -88,6 +88,19 @@ def test_a_compiled_victim_is_one_graph_and_gives_the_same_steps(job, tmp_path, 
     assert compiled[1].history.loss.tolist() == pytest.approx(plain[1].history.loss.tolist(), rel=1e-3)
 
 
+def test_a_victim_whose_backward_pass_cannot_be_compiled_runs_as_it_is(job, tmp_path, monkeypatch, caplog):
+    def broken(function, **_):
+        def run(images):
+            (outputs := function(images)).register_hook(lambda _: 1 / 0)
+            return outputs
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", broken)
+    [tried], [plain] = fit(job("trainer.compile=true")), fit(job(f"store={tmp_path}/other"))
+    assert torch.equal(tried.patch.pixels, plain.patch.pixels) and caplog.text.count("runs uncompiled") == 1
+
+
 class Stepped(Exception):
     pass
 

@@ -8,7 +8,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
+from patchsweep.cli.launchers import Slurm
 from tests.clusters import PROGRAM, ended, isolated_machine, start_ray, start_slurm, statuses, wait_for
 
 SWEEP = ["-m", "transform.rotation_max=0,90", "target.classes=[3,0,2]", "attack.steps=150"]
@@ -51,7 +53,9 @@ def test_two_ray_nodes_run_the_parts_on_their_gpus_and_outlive_a_killed_worker(
     sweep = machine.start(*PROGRAM, *tiny_overrides, *SWEEP, *PLACES, "targets_per_job=2", "hydra/launcher=ray_cluster")
     wait_for(lambda: has_checkpoint(tmp_path) or sweep.poll() is not None)
     machine.run("pkill", "-KILL", "-f", "^ray::_run_job")
-    assert "Each job gets 1 GPU and 1 core" in ended(sweep)
+    output = ended(sweep)
+    assert "Each job gets 1 GPU and 1 core" in output
+    assert ("given a GPU that PyTorch cannot use" in output) or torch.cuda.is_available()
     parts = statuses(tmp_path / "out", "part.json")
     assert len(parts) == 4 and {part["visible_gpus"] for part in parts} == {"3", "5"}
     assert any(part["deaths"] for part in parts)
@@ -97,11 +101,26 @@ def test_slurm_gives_each_job_a_gpu_and_requeues_one_that_is_pre_empted(machine,
     assert results(tmp_path) == expected
 
 
-def test_ctrl_c_cancels_the_slurm_jobs(machine, tiny_overrides, tmp_path):
+def test_ctrl_c_ends_the_running_and_the_queued_slurm_jobs(machine, tiny_overrides, tmp_path):
     start_slurm(machine)
-    machine.run("scontrol", "update", "PartitionName=all", "State=DOWN")
-    sweep = machine.start(*PROGRAM, *tiny_overrides, *SWEEP, *PLACES, "hydra/launcher=slurm_cpu")
-    wait_for(lambda: machine.run("squeue", "--noheader"))
+    endless = ["attack.steps=100000", "hydra/launcher=slurm_cpu", "hydra.launcher.array_parallelism=1"]
+    sweep = machine.start(*PROGRAM, *tiny_overrides, *SWEEP, *PLACES, *endless)
+    wait_for(lambda: has_checkpoint(tmp_path))
     os.kill(int(Path(f"/proc/{sweep.pid}/task/{sweep.pid}/children").read_text()), signal.SIGINT)
-    assert "Job 1: not run" in ended(sweep, 130)
+    output = ended(sweep, 130)
+    assert "Job 0: interrupted" in output and "Job 1: not run" in output
     assert not machine.run("squeue", "--noheader")
+
+
+def test_a_squeue_that_fails_is_asked_again_and_cancels_nothing(monkeypatch):
+    answers, asked = iter([(0, "7 RUNNING"), (1, ""), (0, "7 RUNNING"), (0, "")]), []
+
+    def ask(command, *_):
+        asked.append(command)
+        return subprocess.CompletedProcess(command, *next(answers))
+
+    slurm = Slurm(None)
+    slurm.name, slurm._ask = "sweep", ask
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    slurm.stop(interrupted=False)
+    assert asked == ["squeue"] * 4

@@ -11,6 +11,7 @@ import transformers
 from skimage import data
 from torch import nn
 
+from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.errors import InputError
 from patchsweep.tasks.settings import Settings
 from patchsweep.victims.own_detector import _load
@@ -144,3 +145,26 @@ def test_inria_uses_its_positive_images(tmp_path):
     assert names("data=inria", f"data.root={tmp_path}/elsewhere", "data.test_fraction=0", f"data.test_root={tmp_path}")[
         1
     ] == ["d"]
+
+
+class Sure(nn.Module):
+    """Finds one box in any image, with a logit at which a sigmoid in bfloat16 gives exactly 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 1)
+        nn.init.constant_(self.head.weight, 0.5)
+        nn.init.constant_(self.head.bias, 8)
+
+    def forward(self, images):
+        scores = self.head(images.mean(dim=(2, 3)))[:, None].sigmoid()
+        return images.new_tensor([4, 4, 28, 28]).expand(len(images), 1, 4), scores
+
+
+def test_an_own_detector_is_never_attacked_through_a_sigmoid_in_bfloat16(program, monkeypatch):
+    monkeypatch.setattr(TrainerSettings, "_has_bfloat16", lambda _: True)
+    own = ["victim=detector", f"victim.factory={__name__}:Sure", "victim.input_size=32", "target.classes=0"]
+    own += ["attack.steps=2", "data.train_crops=1", "data.test_crops=1", "test=as_trained", "logger=none"]
+    assert program(*own, "trainer.precision=auto").code == 0
+    forced = program(*own, "trainer.precision=bf16-mixed")
+    assert forced.code == 1 and "Call .float()" in forced.out

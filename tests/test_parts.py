@@ -1,11 +1,13 @@
 """A job whose targets are split over several of Hydra's jobs."""
 
 import json
+import shutil
 
 import pandas as pd
 import pytest
 
 from patchsweep.attacks.bank import PatchBank
+from patchsweep.cli.worker import join_if_complete
 from patchsweep.tasks.evaluate import Evaluation
 from tests.conftest import write_photo
 
@@ -29,7 +31,7 @@ def test_the_parts_join_into_the_job_that_one_process_gives(cli, settings):
     pd.testing.assert_frame_equal(*(sorted_records(outcome.folder / "0") for outcome in (whole, split)))
     one, joined = (json.loads((outcome.folder / "0/job.json").read_bytes()) for outcome in (whole, split))
     assert (one["targets"], one["tuning"]) == (joined["targets"], joined["tuning"])
-    assert not list(split.folder.glob("parts/*/*.parquet"))
+    assert not list(split.folder.glob("parts/**/*.parquet"))
 
 
 def test_a_job_with_a_failed_part_has_no_figures(cli, monkeypatch):
@@ -43,15 +45,27 @@ def test_a_job_with_a_failed_part_has_no_figures(cli, monkeypatch):
     assert pd.read_csv(outcome.folder / "summary.csv").empty
 
 
-def test_parts_that_saw_other_images_are_not_joined(cli, monkeypatch, tmp_path):
+@pytest.mark.parametrize("edited", ["train", "test"])
+def test_parts_that_saw_other_images_are_not_joined(cli, monkeypatch, tmp_path, edited):
     def run_and_edit(self, folder, run=Evaluation.run):
         run(self, folder)
-        write_photo(tmp_path / "test/new.png", 98)
+        write_photo(tmp_path / edited / "0.png", 98)
 
-    write_photo(tmp_path / "test/old.png", 99)
+    for number, name in enumerate(["test/0", "train/0", "train/1"]):
+        write_photo(tmp_path / f"{name}.png", number)
     monkeypatch.setattr(Evaluation, "run", run_and_edit)
-    outcome = cli("-m", TARGETS, "targets_per_job=3", "data.test_root=test")
-    assert outcome.code == 1 and "parts differ in test_digest" in outcome.out
+    outcome = cli("-m", TARGETS, "targets_per_job=3", "data.root=train", "data.test_root=test", "data.test_fraction=0")
+    assert outcome.code == 1 and "parts differ in images" in outcome.out
+
+
+def test_a_late_part_of_an_earlier_sweep_leaves_the_later_ones_job_alone(cli, tmp_path):
+    folder = cli("-m", TARGETS, "targets_per_job=3").folder
+    earlier = json.loads((folder / "sweep.json").read_bytes())
+    shutil.copytree(folder / "parts", tmp_path / "parts")
+    later = (cli("-m", TARGETS, "seed=1").folder / "0/records.parquet").read_bytes()
+    shutil.copytree(tmp_path / "parts", folder / "parts", dirs_exist_ok=True)
+    join_if_complete(folder, earlier, 0)
+    assert (folder / "0/records.parquet").read_bytes() == later
 
 
 @pytest.mark.parametrize(

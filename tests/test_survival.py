@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from patchsweep.attacks.bank import PatchBank
+from patchsweep.files import write_json
 from patchsweep.store import Entry, claimed, locked
 from patchsweep.supervised import Supervised
 from patchsweep.tasks.job import Status, run_job
@@ -145,7 +146,8 @@ def test_what_another_process_is_fitting_is_put_off_and_then_found(tmp_path):
 
 
 def test_a_job_that_is_started_again_runs_until_it_finishes_or_has_died_too_often(tmp_path):
-    status, runs = Status(tmp_path / "status.json", "sweep", 0), []
+    write_json(tmp_path / "sweep.json", {"id": "sweep"})
+    status, runs = Status(tmp_path / "status.json", tmp_path, "sweep", 0), []
     assert run_job(runs.append, status) and not run_job(runs.append, status) and len(runs) == 1
     status.write("running", deaths=1)
     assert run_job(runs.append, status, most_deaths=3) and status.read()["deaths"] == 2

@@ -1,7 +1,6 @@
 """K targeted patches, optimised side by side under Expectation over Transformation (Athalye et al., 2018)."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -90,17 +89,6 @@ class PatchBank(LightningModule):
     def keep_share(self, rank: int, ranks: int) -> None:
         """Under DDP a rank sees every `ranks`-th image of a step, so the ranks' mean gradient is one device's."""
         self.drawn, self.is_shared = self.drawn[..., rank::ranks], ranks > 1
-
-    @contextmanager
-    def compiled(self, mode: str | None) -> Iterator[None]:
-        """Only the victim, since the rendered window changes its size from step to step."""
-        if mode is None:
-            yield
-            return
-        self.run_victim = torch.compile(self.victim.forward, mode=mode, dynamic=False)
-        # A model that cannot be compiled, or a machine with no compiler, then runs as it is.
-        with torch._dynamo.config.patch(suppress_errors=True):
-            yield
 
     def opacity(self) -> Tensor:
         return self.outline

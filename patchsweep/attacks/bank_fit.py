@@ -16,6 +16,7 @@ from patchsweep.data.steps import Batch, ResidentSteps, TrainingSteps
 from patchsweep.devices import STEPS_BETWEEN_LOOKS
 from patchsweep.geometry.patch import Patch, to_bytes
 from patchsweep.store import Entry
+from patchsweep.victims.compiled import Compiled
 from patchsweep.victims.saliency import stored_saliency
 
 BankFactory = Callable[[Any, Sequence[Goal], Any, int], PatchBank]
@@ -37,9 +38,11 @@ class BankFit:
         bank = self.make_bank(self.bench.victim, list(entries), self.settings, self.bench.seed)
         bank.stealth = self.bench.stealth
         bank.keep_share(self.rank, settings.devices)
+        if compile_mode:  # Only the victim, since the rendered window changes its size from step to step.
+            bank.run_victim = Compiled(self.bench.victim, compile_mode)
         checkpoints = Checkpoints(self.bench.store, entries.values(), settings.checkpoint_seconds)
         trainer = settings.build([_Progress(bar), _Saving(checkpoints)])
-        with settings.fitting(), bank.compiled(compile_mode):
+        with settings.fitting():
             trainer.fit(bank, datamodule=self._steps, ckpt_path=checkpoints.latest(), weights_only=True)
         if trainer.global_step != self.settings.steps:
             raise RuntimeError(f"The fit stopped after {trainer.global_step} steps, so no patch was stored.")

@@ -17,6 +17,11 @@ def visibility(
     proposals: Proposals, hosts: Sequence[Tensor], image_size: tuple[int, int], temperature: float = 1
 ) -> Tensor:
     """(N,): each image's mean over its (n, 4) hosts of −log(1 − objectness), for the proposals that match one."""
+    if proposals.objectness.dtype == torch.bfloat16:
+        raise FloatingPointError(
+            "The detector scores in bfloat16, where a sure box has no gradient. Call .float() on its logits before "
+            "the sigmoid, or leave trainer.precision out."
+        )
     losses = []
     for corners, objectness, own in zip(proposals.corners, proposals.objectness, hosts, strict=True):
         proposed = clip_boxes_to_image(corners.detach().float(), image_size)

@@ -1,6 +1,7 @@
 """The `trainer` group: where and how Lightning runs a fit."""
 
 import math
+import os
 import pickle
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal
@@ -42,6 +43,12 @@ class TrainerSettings(Schema):
             raise InputError(f"trainer.accelerator={self.accelerator}, but PyTorch sees no CUDA device. Use cpu.")
         if self.device == "cuda" and self.devices > (seen := torch.cuda.device_count()):
             raise InputError(f"trainer.devices={self.devices}, but PyTorch sees {seen}. Lower it.")
+
+    def review(self) -> list[str]:
+        was_given_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")
+        if self.accelerator == "auto" and was_given_gpu and self.device == "cpu":
+            return ["The job was given a GPU that PyTorch cannot use, and ran on the CPU. Check the node's driver."]
+        return []
 
     def check_sendable(self, victim: Victim) -> None:
         """DDP's ranks get the victim as a pickle."""

@@ -52,8 +52,14 @@ class Ray(Launcher):
     most_deaths = 5
 
     def start(self, sweep: str, trainers: Sequence[dict[str, Any]]) -> int | None:
-        nodes = [node["Resources"] for node in self._connect().nodes() if node["Alive"]]
-        given = self.config.ray.remote
+        given, init = self.config.ray.remote, self.config.ray.init
+        address = init.get("address") or os.environ.get("RAY_ADDRESS") or "local"
+        nodes = [node["Resources"] for node in self._connect(address).nodes() if node["Alive"]]
+        for key, kind in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
+            # A running cluster may grow to meet the request, whereas this machine would wait for ever.
+            most = nodes[0].get(kind, 0) if address == "local" else math.inf
+            if not (isinstance(asked := given.get(key, 0), int | float) and 0 <= asked <= most):
+                raise InputError(f"hydra.launcher.ray.remote.{key}={asked} should be a number from 0 to {most:g}.")
         accelerators = {trainer["accelerator"] for trainer in trainers}
         with_gpus = [node for node in nodes if node.get("GPU")] if accelerators != {"cpu"} else []
         if accelerators & {"gpu", "cuda"} and not (with_gpus or given.get("num_gpus")):
@@ -73,10 +79,10 @@ class Ray(Launcher):
         print(f"Ray has {len(nodes)} node(s). Each job gets {gpus:g} GPU and {cpus:g} core(s).", file=sys.stderr)
         return threads
 
-    def _connect(self) -> Any:
+    def _connect(self, address: str) -> Any:
         """Hydra's own call would fail on a running cluster, to which it passes a size for the object store."""
         given: Any = OmegaConf.to_container(self.config.ray.init, resolve=True)
-        address = given.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
+        given.pop("address", None)
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         options: dict[str, Any] = {"logging_level": "warning"}
         if address == "local":
@@ -119,14 +125,30 @@ class Slurm(Launcher):
         if self.name is None:
             return
         try:
-            while not interrupted and self._ask("squeue", "--noheader"):
-                time.sleep(5)
-        finally:
-            self._ask("scancel")
+            if not interrupted:
+                self._wait(seconds=30)
+        except KeyboardInterrupt:
+            self._cancel()
+            raise
+        if interrupted:
+            self._cancel()
 
-    def _ask(self, *command: str) -> str:
+    def _cancel(self) -> None:
+        print("Cancelling the Slurm jobs.", file=sys.stderr)
+        self._ask("scancel", "--state=PENDING")
+        # submitit ignores the SIGTERM of a plain scancel.
+        self._ask("scancel", "--state=RUNNING", "--signal=INT")
+        self._ask("scancel")
+        self._wait(seconds=1)
+
+    def _wait(self, seconds: float) -> None:
+        # A busy controller fails to answer, which does not mean that the jobs are gone.
+        while (queue := self._ask("squeue", "--noheader")).returncode or queue.stdout.strip():
+            time.sleep(seconds)
+
+    def _ask(self, *command: str) -> subprocess.CompletedProcess:
         own = [f"--name={self.name}", f"--user={os.getuid()}"]
-        return subprocess.run([*command, *own], capture_output=True, text=True, check=False).stdout.strip()
+        return subprocess.run([*command, *own], capture_output=True, text=True, check=False)
 
 
 def launcher_for(config: DictConfig) -> Launcher:

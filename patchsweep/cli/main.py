@@ -78,7 +78,7 @@ def _finish(plan: Plan) -> bool:
     from patchsweep.tasks.report import ReportTask, publish
 
     if plan.config["task"] == "dashboard":
-        return DashboardTask.of(plan.config).run(plan.folder)
+        return DashboardTask.of(plan.config).run()
     if plan.config["task"] not in ("evaluate", "report"):  # Those jobs have printed their own results.
         return not read_sweeps([plan.folder], plan.config["task"]).unfinished
     task, only_reporting = ReportTask.of(plan.config), plan.config["task"] == "report"

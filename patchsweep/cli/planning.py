@@ -134,7 +134,7 @@ def _direct_jobs(hydra: DictConfig, folder: Path, sweep: str, most_parts: int) -
     )
     if most_parts > 1:
         hydra.overrides.task.append(f"+part=range({most_parts})")
-        hydra.overrides.hydra.append(f"hydra.sweep.subdir={layout.PARTS}/${{hydra.job.num}}")
+        hydra.overrides.hydra.append(f"hydra.sweep.subdir={layout.PARTS}/{sweep}/${{hydra.job.num}}")
 
 
 def _expand(arguments: list[str], config_name: str) -> tuple[list[dict[str, Any]], list[str]]:

@@ -60,7 +60,7 @@ def run_planned(runtime: HydraConf) -> None:
             join_if_complete(root, plan, number)
         else:
             folder = root / str(number) if plan["most_parts"] > 1 else Path(runtime.runtime.output_dir)
-            _run_and_log(work, folder, plan, number)
+            _run_and_log(work, folder, root, plan, number)
 
 
 def join_if_complete(root: Path, plan: dict[str, Any], number: int) -> None:
@@ -68,19 +68,19 @@ def join_if_complete(root: Path, plan: dict[str, Any], number: int) -> None:
     parts = _part_statuses(root, plan, number)
     folders = [status.path.parent for status in parts]
     is_complete = parts and all(status.is_finished for status in parts)
-    if is_complete and _run_and_log(partial(join_parts, folders), root / str(number), plan, number):
+    if is_complete and _run_and_log(partial(join_parts, folders), root / str(number), root, plan, number):
         for folder in folders:
             layout.clear_job(folder)
 
 
 def _part_statuses(root: Path, plan: dict[str, Any], number: int) -> list[Status]:
     first, count = number * plan["most_parts"], len(plan["jobs"][number]["parts"])
-    folders = (root / layout.PARTS / str(position) for position in range(first, first + count))
-    return [Status(folder / layout.PART_STATUS, plan["id"], number) for folder in folders]
+    folders = (root / layout.PARTS / plan["id"] / str(position) for position in range(first, first + count))
+    return [Status(folder / layout.PART_STATUS, root, plan["id"], number) for folder in folders]
 
 
-def _run_and_log(work: Callable[[Path], None], folder: Path, plan: dict[str, Any], number: int) -> bool:
-    if has_finished := run_job(work, Status(folder / layout.STATUS, plan["id"], number), plan["most_deaths"]):
+def _run_and_log(work: Callable[[Path], None], folder: Path, root: Path, plan: dict[str, Any], number: int) -> bool:
+    if has_finished := run_job(work, Status(folder / layout.STATUS, root, plan["id"], number), plan["most_deaths"]):
         log_job(LoggerSettings.parse(plan["jobs"][number]["settings"]["logger"]), read_job(plan, number, folder))
     return has_finished
 

@@ -159,7 +159,14 @@ class Sweep:
         for job in self.finished:
             for warning in job.description["warnings"]:
                 jobs[warning].append(job.name)
-        return [f"Job {some_of(names)}: {warning}" for warning, names in jobs.items()]
+        warnings = [f"Job {some_of(names)}: {warning}" for warning, names in jobs.items()]
+        # Jobs from before version 0.5 do not record it.
+        precisions = {job.description.get("precision", "") for job in self.finished} - {""}
+        if len(precisions) > 1 and "trainer.precision" not in self.keys:
+            warnings.append(
+                f"The jobs fitted in different precisions: {some_of(sorted(precisions))}. Set trainer.precision."
+            )
+        return warnings
 
     @property
     def base_cell(self) -> str:
@@ -211,11 +218,12 @@ def _job(plan: dict[str, Any], number: int, status: dict[str, Any], folder: Path
     return Job(str(number), plan["id"], plan["jobs"][number], state, status.get("error", ""), folder)
 
 
-def read_sweeps(folders: Sequence[Path], task: str = "evaluate") -> Sweep:
+def read_sweeps(folders: Sequence[Path], task: str | None = "evaluate") -> Sweep:
+    """A `task` of None takes runs of any."""
     roots = list(dict.fromkeys(folder.resolve() for folder in folders))
     sweeps = list({sweep.jobs[0].sweep_id: sweep for sweep in map(_read_sweep, roots)}.values())
     for sweep in sweeps:
-        if (found := sweep.jobs[0].settings["task"]) != task:
+        if (found := sweep.jobs[0].settings["task"]) != task and task:
             raise InputError(f"{sweep.name} holds a run of task={found}, which has no records to report on.")
     if len(sweeps) == 1:
         return sweeps[0]

@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from patchsweep.errors import InputError
 from patchsweep.report.figures import save_figures
@@ -21,20 +22,24 @@ class DashboardTask(ReportTask):
         if not find_spec("wandb_workspaces"):
             raise InputError("task=dashboard needs an optional extra. In the clone, run: pip install '.[dashboard]'")
         self.logger.check()
-        if self.report.runs:
-            read_sweeps(self.report.runs)
+        for root in self.report.runs:
+            read_sweeps([root], task=None)
 
-    def run(self, folder: Path) -> bool:
-        """Say whether all went up. It stops at the first failure, since the rest would each wait as long."""
-        if self.report.runs:
-            # Read one by one, so that each job keeps the name and the run that its own sweep gave it.
-            jobs = [job for root in self.report.runs for job in read_sweeps([root]).finished]
-            sweep = read_sweeps(self.report.runs)
-            if not all(log_job(self.logger, job, folder) for job in jobs):
-                return False
-            if not log_sweep(self.logger, sweep, save_figures(sweep, folder), folder):
-                return False
-            print(f"Uploaded {len(jobs)} job(s) and their summary.")
-        if url := save_workspace(self.logger):
+    def run(self) -> bool:
+        """Say whether all went up."""
+        with TemporaryDirectory() as folder:
+            url = save_workspace(self.logger) if self._upload(Path(folder)) else None
+        if url:
             print(f"Dashboard: {url}")
         return url is not None
+
+    def _upload(self, folder: Path) -> bool:
+        """It stops at the first failure, since the rest would each wait as long."""
+        # Read one by one, so that each job keeps the name and the run that its own sweep gave it.
+        sweeps = {root: read_sweeps([root], task=None) for root in self.report.runs}
+        if not all(log_job(self.logger, job, folder) for sweep in sweeps.values() for job in sweep.finished):
+            return False
+        if evaluated := [root for root, sweep in sweeps.items() if sweep.jobs[0].settings["task"] == "evaluate"]:
+            joined = read_sweeps(evaluated)
+            return log_sweep(self.logger, joined, save_figures(joined, folder), folder)
+        return True

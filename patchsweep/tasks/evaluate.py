@@ -95,6 +95,7 @@ class Evaluation:
         )
         run["notes"] = run["notes"] + left_out_notes(self.bench, self.splits.test, self.targets)
         run["warnings"] += guard.review() + (tuned.review() if tuned else []) + self._overlap()
+        run["warnings"] += self.settings.trainer.review()
         run["tuning"] = tuned and tuned.describe()
         write_json(folder / layout.DESCRIPTION, self._description(guard) | run)
 
@@ -161,6 +162,7 @@ class Evaluation:
 
     def _description(self, guard: Guard) -> dict[str, Any]:
         victim, test = self.bench.victim, self.splits.test
+        parts = (self.splits.train, self.splits.validation, test)
         return {
             "victim": victim.name,
             "weights": victim.weights_digest,
@@ -171,7 +173,7 @@ class Evaluation:
             "training_images": len(self.splits.train),
             "test_images": len(test),
             "test_photographs": len({example.source for example in test}),
-            "test_digest": digest([(example.identity, example.label) for example in test]),
+            "images": digest([[(e.identity, e.label) for e in part] for part in parts]),
             "device": self.settings.trainer.device,
             "precision": self.settings.trainer.arithmetic,
             "versions": {package: version(package) for package in RECORDED_VERSIONS},

@@ -24,8 +24,14 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Status:
     path: Path
+    root: Path  # The sweep's folder.
     sweep: str
     job: int
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether a later sweep has taken the folder, while this job was queued or at work."""
+        return read_json(self.root / layout.PLAN)["id"] != self.sweep
 
     def read(self) -> dict[str, Any]:
         """Empty unless this sweep wrote it."""
@@ -53,7 +59,9 @@ def run_job(work: Callable[[Path], None], status: Status, most_deaths: int | Non
     folder.mkdir(parents=True, exist_ok=True)
     # A launcher may start a job again while the first is still at work, or after it has finished.
     with FileLock(folder / layout.LOCK):
-        if (earlier := status.read()).get("state") == "finished":
+        if (earlier := status.read()).get("job", status.job) != status.job:
+            raise InputError(f"Two jobs have the folder {folder}. Make hydra.sweep.subdir differ for every job.")
+        if earlier.get("state") == "finished" or status.is_superseded:
             return False
         started, deaths = time.monotonic(), earlier.get("deaths", 0) + (earlier.get("state") == "running")
 

@@ -13,7 +13,7 @@ from patchsweep.evaluation.records import write_records
 from patchsweep.files import read_json, write_json
 
 # Rows of parts that differ in these would not be one measurement.
-AGREED = ("weights", "preprocessing", "test_digest", "training_images", "precision", "defense", "tuning")
+AGREED = ("weights", "preprocessing", "images", "precision", "defense", "tuning")
 GATHERED = ("targets", "notes", "warnings")
 
 
@@ -23,7 +23,7 @@ def join_parts(parts: Sequence[Path], folder: Path) -> None:
     if differing := [key for key in AGREED if any(other[key] != first[key] for other in others)]:
         raise RuntimeError(
             f"The job's parts differ in {', '.join(differing)}, so files or hardware changed between them. "
-            "Run the command again."
+            "Run the command again; on mixed GPUs, set a trainer.precision that all of them have."
         )
     for name in (layout.DETECTOR, layout.EPOCHS, layout.COSTS):
         if (parts[0] / name).exists():

@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
 
 from patchsweep.attacks.base import Attack, ImageAttack, Workbench, usual_bound
 from patchsweep.attacks.targets import Targets
@@ -58,6 +58,14 @@ class Settings(Schema):
     logger: LoggerSettings
     report: ReportSettings
     finetune: Finetuning | None = None
+
+    @field_validator("trainer")
+    @classmethod
+    def _suit_victim(cls, trainer: TrainerSettings, known: ValidationInfo) -> TrainerSettings:
+        victim = known.data.get("victim")
+        if victim and not victim.takes_bfloat16 and trainer.precision in (None, "auto"):
+            return trainer.model_copy(update={"precision": "tf32"})
+        return trainer
 
     @model_validator(mode="after")
     def _check_devices(self) -> Self:

@@ -162,6 +162,7 @@ class VictimSource(Schema):
     """The `victim` group."""
 
     finds_boxes: ClassVar[bool] = False
+    takes_bfloat16: ClassVar[bool] = True
 
     @abstractmethod
     def load(self) -> Victim: ...

@@ -6,6 +6,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
+from patchsweep.devices import sent
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.hub import pretrained
 from patchsweep.victims.object_detector import DetectorSource, ObjectDetector
@@ -13,6 +14,8 @@ from patchsweep.victims.preprocessing import Preprocessing, Size
 
 
 class DetrVictim(DetectorSource):
+    takes_bfloat16 = True
+
     name: str
     input_size: Size
 
@@ -30,7 +33,7 @@ class _Proposing(nn.Module):
         # The last class stands for no object.
         probabilities = outputs.logits.float().softmax(dim=2)
         corners = box_convert(outputs.pred_boxes.float(), "cxcywh", "xyxy")
-        return corners * corners.new_tensor([width, height] * 2), probabilities[..., :-1], 1 - probabilities[..., -1]
+        return corners * sent([width, height] * 2, corners), probabilities[..., :-1], 1 - probabilities[..., -1]
 
 
 @lru_cache(maxsize=1)

@@ -20,6 +20,7 @@ from patchsweep import layout
 from patchsweep.checkpoints import Checkpoints
 from patchsweep.data.example import Example, batches, load_batch
 from patchsweep.data.source import Splits
+from patchsweep.devices import cuda_arithmetic
 from patchsweep.errors import InputError
 from patchsweep.files import write_tensors
 from patchsweep.hashing import digest
@@ -153,7 +154,8 @@ def _head_inputs(model: Any, victim: Classifier, examples: Sequence[Example], sh
     head, features = model.get_classifier(), []
     victim.to(head.weight.device)
     keep = head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1).cpu()))
-    with keep, torch.no_grad(), progress_bar("Computing features", len(examples), "image", show=show) as bar:
+    bar = progress_bar("Computing features", len(examples), "image", show=show)
+    with keep, torch.no_grad(), cuda_arithmetic(), bar:
         for batch, images in batches(examples, victim.preprocessing):
             model(victim.normalised(images.to(victim.device)))
             bar.update(len(batch))

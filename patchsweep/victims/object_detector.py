@@ -121,6 +121,8 @@ class DetectorSource(VictimSource, Decision):
     """The `victim` group's object detectors."""
 
     finds_boxes: ClassVar[bool] = True
+    # In bfloat16 a sure score rounds to 1, and loses its gradient. True for a model that scores in float32.
+    takes_bfloat16: ClassVar[bool] = False
 
     @abstractmethod
     def load(self) -> ObjectDetector: ...

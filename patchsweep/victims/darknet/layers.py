@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from patchsweep.devices import sent
 from patchsweep.victims.darknet.cfg import Section
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -154,12 +155,10 @@ class Head(nn.Module):
         rows, columns = input.shape[2:]
         raw = input.permute(0, 2, 3, 1).float().unflatten(3, (len(self.anchors), -1))
         offset, size, objectness, classes = raw.split([2, 2, 1, self.classes], dim=4)
-        cell = raw.new_tensor([image_size[1] / columns, image_size[0] / rows])
+        cell = sent([image_size[1] / columns, image_size[0] / rows], raw)
         grid = torch.meshgrid(*(torch.arange(n, device=raw.device) for n in (columns, rows)), indexing="xy")
         centre = (torch.stack(grid, dim=2)[:, :, None] + 0.5 + self.stretch * (offset.sigmoid() - 0.5)) * cell
-        half = (
-            size.clamp(max=LARGEST_EXPONENT).exp() * raw.new_tensor(self.anchors) * (cell if self.in_cells else 1) / 2
-        )
+        half = size.clamp(max=LARGEST_EXPONENT).exp() * sent(self.anchors, raw) * (cell if self.in_cells else 1) / 2
         objectness = objectness.sigmoid()
         scores = objectness * (classes.softmax(dim=4) if self.exclusive else classes.sigmoid())
         corners = torch.cat([centre - half, centre + half], dim=4)

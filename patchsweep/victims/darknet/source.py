@@ -17,6 +17,8 @@ COCO = [name for name in FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categorie
 
 
 class DarknetVictim(DetectorSource):
+    takes_bfloat16 = True
+
     cfg: UserPath
     checkpoint: UserPath
     class_names: UserPath | None
