@@ -52,6 +52,7 @@ def results(process: subprocess.Popen, folder: Path) -> dict[Path, bytes]:
 
 def main() -> None:
     draws = random.Random(0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background, the sweeps would ignore it.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_images(folder / "images", 60, seed=0)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -35,6 +36,11 @@ PartitionName=all Nodes=ALL Default=YES
 """
 
 
+def heed_ctrl_c():
+    """A shell's background job ignores it, and so would the processes that it starts."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def wait_for(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
@@ -62,6 +68,7 @@ class Machine:
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
+            preexec_fn=heed_ctrl_c,
         )
 
     def run(self, *command, **options):

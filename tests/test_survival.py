@@ -15,7 +15,7 @@ from patchsweep.files import write_json
 from patchsweep.store import Entry, claimed, locked
 from patchsweep.supervised import Supervised
 from patchsweep.tasks.job import Status, run_job
-from tests.clusters import PROGRAM, ended, isolated_machine, wait_for
+from tests.clusters import PROGRAM, ended, heed_ctrl_c, isolated_machine, wait_for
 from tests.test_fitting import fit
 from tests.test_launchers import has_checkpoint, results
 
@@ -36,7 +36,8 @@ def undisturbed(tiny_overrides, tmp_path_factory):
 
 def test_ctrl_c_and_then_sigkill(tiny_overrides, undisturbed, tmp_path):
     def start():
-        return subprocess.Popen([*PROGRAM, *tiny_overrides, *SWEEP], cwd=tmp_path, stdout=subprocess.PIPE)
+        command = [*PROGRAM, *tiny_overrides, *SWEEP]
+        return subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, preexec_fn=heed_ctrl_c)
 
     process = start()
     wait_for(lambda: has_checkpoint(tmp_path))
