@@ -124,3 +124,12 @@ def test_a_squeue_that_fails_is_asked_again_and_cancels_nothing(monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     slurm.stop(interrupted=False)
     assert asked == ["squeue"] * 4
+
+
+def test_a_slurm_that_does_not_answer_is_refused_at_once(cli, monkeypatch, tmp_path):
+    for name in ("sbatch", "squeue"):
+        (tmp_path / name).write_text("#!/bin/sh\necho 'Unable to contact slurm controller' >&2; exit 1")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    outcome = cli("-m", "hydra/launcher=slurm")
+    assert outcome.code == 2 and "Unable to contact" in outcome.err and not outcome.folder.exists()

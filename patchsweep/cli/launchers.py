@@ -14,6 +14,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from patchsweep.errors import InputError, first_line
 
+MOST_FAILED_QUERIES = 20
+
 
 class Launcher:
     """Hydra's basic one, which runs job after job in this process."""
@@ -117,6 +119,8 @@ class Slurm(Launcher):
                 "There is no sbatch here. Run this on the cluster's login node, or use hydra/launcher=ray."
             )
         self.name = self.config.name = f"{self.config.name}-{sweep[:8]}"
+        if (queue := self._ask("squeue")).returncode:
+            raise InputError(f"Slurm does not answer: {' '.join(queue.stderr.strip().splitlines()[-1:])}.")
         print(f"Submitting {len(trainers)} Slurm job(s) named {self.name}.", file=sys.stderr)
         return _asked_threads() or self.config.cpus_per_task
 
@@ -143,7 +147,11 @@ class Slurm(Launcher):
 
     def _wait(self, seconds: float) -> None:
         # A busy controller fails to answer, which does not mean that the jobs are gone.
+        failures = 0
         while (queue := self._ask("squeue", "--noheader")).returncode or queue.stdout.strip():
+            if (failures := failures + 1 if queue.returncode else 0) == MOST_FAILED_QUERIES:
+                print(f"squeue does not answer, so jobs named {self.name} may still be at work.", file=sys.stderr)
+                return
             time.sleep(seconds)
 
     def _ask(self, *command: str) -> subprocess.CompletedProcess:
