@@ -1,6 +1,7 @@
 """A layer's feature map, read off the forward pass that gives the prediction."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 
 import torch
@@ -10,7 +11,7 @@ from patchsweep.errors import InputError
 from patchsweep.victims.base import Answers, Victim
 from patchsweep.victims.layers import early_layers, listening, located
 
-PROBES_TOGETHER = 8
+PROBES_TOGETHER, STRIP = 8, 32
 
 
 class Tap:
@@ -59,16 +60,23 @@ class Tap:
 
     def _lines_seen(self, dimension: int) -> Tensor:
         """(cells, pixels) along one axis. A line of NaN shows in exactly the cells that depend on it."""
-        length, seen = self.victim.image_size[dimension - 2], []
+        length, across = self.victim.image_size[:: 1 if dimension == 2 else -1]
+        lines = torch.eye(length, dtype=torch.bool)
+        # A strip is far quicker than the whole image, if the model takes one and treats it alike.
+        trial = lines[[0, length // 2, -1]]
+        with suppress(RuntimeError, AssertionError, ValueError):
+            if torch.equal(*(self._spread(trial, dimension, width) for width in (across, min(across, STRIP)))):
+                across = min(across, STRIP)
+        return torch.cat([self._spread(part, dimension, across) for part in lines.split(PROBES_TOGETHER)]).T
+
+    def _spread(self, lines: Tensor, dimension: int, across: int) -> Tensor:
+        """For (N, pixels) lines, the (N, cells) that they reach."""
+        probes = torch.where(lines, torch.nan, 0.5)[:, None, :, None].expand(-1, 3, -1, across)
         model = self.victim.original if self._unprepared else self.victim.model
-        for lines in torch.eye(length, dtype=torch.bool).split(PROBES_TOGETHER):
-            lines = lines[:, None, :, None] if dimension == 2 else lines[:, None, None, :]
-            probes = torch.where(lines, torch.nan, 0.5).expand(-1, 3, *self.victim.image_size)
-            # cuDNN may convolve through a transform, which would spread NaN further.
-            with listening([self._module], stop=True) as heard, torch.no_grad(), torch.backends.cudnn.flags(False):
-                model(self.victim.normalised(probes.to(self.victim.device)))
-            seen.append(heard[self._module].isnan().any(dim=2 if dimension == 2 else 1).cpu())
-        return torch.cat(seen).T
+        # cuDNN may convolve through a transform, which would spread NaN further.
+        with listening([self._module], stop=True) as heard, torch.no_grad(), torch.backends.cudnn.flags(False):
+            model(self.victim.normalised((probes if dimension == 2 else probes.mT).to(self.victim.device)))
+        return heard[self._module].isnan().any(dim=2 if dimension == 2 else 1).cpu()
 
 
 # Every job of a sweep asks for the same one, and finding the receptive fields takes a probe for each line.
