@@ -17,7 +17,7 @@ from patchsweep.evaluation.records import SCHEMA, write_records
 from patchsweep.files import read_json, write_json
 from patchsweep.geometry.patch import Patch
 
-JOBS, IMAGES, STEPS, BATCH = 6, 512, 500, 16
+IMAGES, STEPS, BATCH = 512, 500, 16
 ANGLES = [None, *range(-144, 181, 36)]
 
 
@@ -40,7 +40,7 @@ def records(targets: int, random: np.random.Generator) -> Iterator[pa.Table]:
 def enlarged(small: Path, folder: Path, targets: int) -> None:
     shutil.copytree(small, folder)
     random = np.random.default_rng(0)
-    for job in (folder / str(number) for number in range(JOBS)):
+    for job in sorted(folder.glob("[0-9]")):
         write_records(job / layout.RECORDS, records(targets, random))
         steps = pd.MultiIndex.from_product([range(targets), range(1, STEPS + 1)], names=["target", "step"])
         curves = pd.DataFrame(random.random((len(steps), 2), "float32"), steps, ["loss", "success"])
@@ -55,18 +55,16 @@ def enlarged(small: Path, folder: Path, targets: int) -> None:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        brief = ["target.classes=[0]", "attack.steps=1", "test.images=4", "logger=none", "hydra.sweep.dir=small"]
-        measured_command(folder, "experiment=rotation", "victim=resnet18", *brief)
-        results = {}
-        for targets in (10, 100):
-            enlarged(folder / "small", folder / str(targets), targets)
-            seconds, megabytes = measured_command(folder, "task=report", f"report.runs={targets}", "hydra.run.dir=out")
-            page = (folder / "out" / layout.PAGE).stat().st_size / 2**20
-            results[targets] = seconds
-            print(f"{JOBS * targets} patches: {seconds:.1f} s, {megabytes:.0f} MB at the peak, a page of {page:.1f} MB")
-        print(f"Ten times the patches take {results[100] / results[10]:.1f} times as long")
+    brief = ["victim=resnet18", "target.classes=[0]", "attack.steps=1", "test.images=4", "logger=none"]
+    for jobs in (6, 1):
+        with tempfile.TemporaryDirectory() as name:
+            folder, ranges = Path(name), f"transform.rotation_max=range({jobs})"
+            measured_command(folder, "experiment=rotation", ranges, *brief, "hydra.sweep.dir=small")
+            for patches in (60, 600):
+                enlarged(folder / "small", folder / str(patches), patches // jobs)
+                seconds, peak = measured_command(folder, "task=report", f"report.runs={patches}", "hydra.run.dir=out")
+                page = (folder / "out" / layout.PAGE).stat().st_size / 2**20
+                print(f"{patches} patches in {jobs} job(s): {seconds:.1f} s, {peak:.0f} MB, a page of {page:.1f} MB")
 
 
 if __name__ == "__main__":

@@ -20,9 +20,10 @@ def sorted_records(folder):
 
 
 @pytest.mark.parametrize("settings", [["attack=translucent"], ["defense=fns", "test.timed=1", "data.labels=false"]])
-def test_the_parts_join_into_the_job_that_one_process_gives(cli, settings):
+def test_the_parts_join_into_the_job_that_one_process_gives(cli, settings, monkeypatch):
     settings = ["-m", "target.classes=[3,0,4,2,1],[2]", "test.batch_size=5", "transform.scale_max=0.6", *settings]
     whole = cli(*settings, "store=one", folder="whole")
+    monkeypatch.setattr("patchsweep.evaluation.summary.TARGETS_TOGETHER", 3)
     split = cli(*settings, "store=two", "targets_per_job=2", folder="split")
     assert split.code == 0 and "part 3 of 3" in split.err and "part" not in whole.err
     for path in [*whole.folder.glob("*.csv"), *whole.folder.glob("[01]/*.png")]:

@@ -14,6 +14,8 @@ SUMMARY_COLUMNS = ["target", "patch", *CELL, "metric", *ESTIMATE]
 POOLED_COLUMNS = ["patch", "cells", *CELL, "metric", *ESTIMATE]
 TRADEOFF_COLUMNS = ["threshold", "chosen", "metric", *ESTIMATE, "dial"]
 AS_TRAINED = "as trained"
+# Keeps the memory of a summary flat in the number of targets.
+TARGETS_TOGETHER = 50
 
 
 def axes_of(rows: pd.DataFrame) -> pd.Categorical:
@@ -28,22 +30,21 @@ def summarise(
     records: Path, *, defended: bool = False, on_boxes: bool = False, dial: Sequence[float] = ()
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The figures per target, and those pooled over targets: per cell, and over all the cells of an axis."""
-    columns = ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"]
-    rows = _in_order(read_records(records, columns + (recovery.COLUMNS if defended else [])))
-    rows["cells"] = axes_of(rows)
-    per_target = rates(rows, ["target", "patch", *CELL]).assign(metric="success_rate")
-    accuracy = _of_clean_images(records, rows.target.iloc[0]).merge(
-        per_target[["target"]].drop_duplicates(), how="cross"
-    )
-    opacity = rows.groupby(["target", "patch"], observed=True, sort=False).obtrusiveness.first().dropna()
-    summary = [accuracy, opacity.reset_index(name="value").assign(metric="obtrusiveness"), per_target]
+    targets = read_records(records, ["target"], [("patch", "=", "trained")]).target.unique()
+    starts = range(0, len(targets), TARGETS_TOGETHER)
+    parts = [_of_success(records, targets[start : start + TARGETS_TOGETHER]) for start in starts]
+    per_target, opacity, counts = (pd.concat(tables, ignore_index=True) for tables in zip(*parts, strict=True))
+    accuracy = _of_clean_images(records, targets[0]).merge(pd.DataFrame({"target": targets}), how="cross")
+    summary = [accuracy, _in_order(opacity), _in_order(per_target)]
 
-    per_cell, per_axis = rates(rows, ["patch", "cells", *CELL]), rates(rows, ["patch", "cells"])
+    per_cell, per_axis = rates(counts, ["patch", "cells", *CELL]), rates(counts, ["patch", "cells"])
     pooled = [
         per_cell.assign(metric="success_rate"),
         per_axis[per_axis.cells != AS_TRAINED].assign(metric="mean_success"),
     ]
     if defended:
+        rows = _in_order(read_records(records, ["source", "target", "patch", *CELL, "eligible", *recovery.COLUMNS]))
+        rows["cells"] = axes_of(rows)
         has_curve = len(dial) > 1 or has_threshold_curve(records)
         turned = [_turned(records, dial, recovery.PAPER_THRESHOLDS)] if has_curve else []
         for tables, by in ((summary, ["target", "patch"]), (pooled, ["patch", "cells"])):
@@ -52,6 +53,21 @@ def summarise(
         per_target, over_targets = _of_boxes(records)
         summary, pooled = [*summary, per_target], [*pooled, over_targets]
     return _plain(pd.concat(summary)[SUMMARY_COLUMNS]), _plain(pd.concat(pooled)[POOLED_COLUMNS])
+
+
+def _of_success(records: Path, targets: np.ndarray) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """These targets' success rates and opacities, and each photograph's counts, from which the pooled rates come."""
+    filters = None if pd.isna(targets[0]) else [("target", "in", targets.tolist())]
+    columns = ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"]
+    rows = _in_order(read_records(records, columns, filters))
+    rows["cells"] = axes_of(rows)
+    opacity = rows.groupby(["target", "patch"], observed=True, sort=False).obtrusiveness.first().dropna()
+    by_source = rows.groupby(["patch", "cells", *CELL, "source"], dropna=False, observed=True, sort=False)
+    return (
+        rates(rows, ["target", "patch", *CELL]).assign(metric="success_rate"),
+        opacity.reset_index(name="value").assign(metric="obtrusiveness", **dict.fromkeys(CELL, np.nan)),
+        by_source[["success", "eligible"]].sum().reset_index(),
+    )
 
 
 def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
