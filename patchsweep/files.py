@@ -2,11 +2,13 @@
 
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from patchsweep.errors import InputError, first_line
@@ -73,6 +75,15 @@ def make_folder(folder: Path, key: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {folder} ({error.strerror}). Set {key} to another place.") from error
+
+
+def unpack_once(folder: Path, unpack: Callable[[Path], object]) -> None:
+    """`unpack` makes a folder of this name in the one that it is given, since what a kill leaves would pass for all."""
+    with FileLock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.is_dir():
+            with TemporaryDirectory(dir=folder.parent, prefix=".") as partial:
+                unpack(Path(partial))
+                Path(partial, folder.name).rename(folder)
 
 
 def modified(*paths: Path | None) -> tuple[int, ...]:

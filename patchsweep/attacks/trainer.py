@@ -18,11 +18,11 @@ from patchsweep.schema import Schema
 from patchsweep.signals import KeepSignals
 from patchsweep.victims.base import Victim
 
-# A larger batch makes a GPU no quicker.
+# An estimate of the batch beyond which a GPU gets no quicker.
 MOST_IMAGES_AT_ONCE = 256
 # The shares of a GPU's memory for a batch's activations, and for the decoded training images.
 BATCH_SHARE, IMAGES_SHARE = 1 / 2, 1 / 8
-# Compiling takes about a minute, which fewer training images than this cannot win back.
+# An estimate of the training images that win back the time of compiling.
 WORTH_COMPILING = 200_000
 
 
@@ -52,8 +52,10 @@ class TrainerSettings(Schema):
 
     def check_sendable(self, victim: Victim) -> None:
         """DDP's ranks get the victim as a pickle."""
+        if self.devices == 1:
+            return
         try:
-            pickle.dumps(victim if self.devices > 1 else None)
+            pickle.dumps(victim)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise InputError(
                 f"trainer.devices={self.devices} cannot hand {victim.name} to other processes ({first_line(error)}). "
@@ -108,7 +110,9 @@ class TrainerSettings(Schema):
     def compile_mode(self, training_images: int) -> str | None:
         if self.compile == "auto":
             return "default" if self.device == "cuda" and training_images >= WORTH_COMPILING else None
-        return {True: "default", False: None}.get(self.compile, "reduce-overhead")  # type: ignore[arg-type]
+        if isinstance(self.compile, bool):
+            return "default" if self.compile else None
+        return self.compile
 
     def on_one_device(self) -> "TrainerSettings":
         return self.model_copy(update={"devices": 1})

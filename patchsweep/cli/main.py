@@ -72,19 +72,22 @@ def _run() -> bool:
 
 def _finish(plan: Plan) -> bool:
     """Write the report, and say whether this command did all its work."""
-    from patchsweep.cli.worker import join_if_complete
     from patchsweep.report.sweep import read_sweeps
     from patchsweep.tasks.dashboard import DashboardTask
     from patchsweep.tasks.report import ReportTask, publish
 
-    if plan.config["task"] == "dashboard":
+    if (name := plan.config["task"]) == "dashboard":
         return DashboardTask.of(plan.config).run()
-    if plan.config["task"] not in ("evaluate", "report"):  # Those jobs have printed their own results.
-        return not read_sweeps([plan.folder], plan.config["task"]).unfinished
-    task, only_reporting = ReportTask.of(plan.config), plan.config["task"] == "report"
+    task = ReportTask.of(plan.config)
+    if name == "report":
+        publish(task.read(), plan.folder, task.logger)
+        return True
+    from patchsweep.cli.worker import join_if_complete  # Imports Lightning, which the two above do not wait for.
+
     # On a network file system, two parts that end together may each see the other still running.
-    for number in range(0 if only_reporting else len(plan.written["jobs"])):
+    for number in range(len(plan.written["jobs"])):
         join_if_complete(plan.folder, plan.written, number)
-    sweep = task.read() if only_reporting else read_sweeps([plan.folder])
-    publish(sweep, plan.folder, task.logger)
-    return only_reporting or not sweep.unfinished
+    sweep = read_sweeps([plan.folder], name)
+    if name == "evaluate":  # Other jobs have printed their own results.
+        publish(sweep, plan.folder, task.logger)
+    return not sweep.unfinished

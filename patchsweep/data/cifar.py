@@ -1,9 +1,7 @@
 """CIFAR-10 (Krizhevsky, 2009), from class folders or torchvision's download."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from filelock import FileLock
 from PIL import Image
 from torchvision.datasets import CIFAR10
 
@@ -11,7 +9,7 @@ from patchsweep.data.imagenet import ImageNetData
 from patchsweep.data.listing import ClassLookup
 from patchsweep.data.source import Splits
 from patchsweep.errors import InputError, first_line
-from patchsweep.files import make_folder
+from patchsweep.files import make_folder, unpack_once
 from patchsweep.progress import progress_bar
 
 UNPACKED = "cifar10"
@@ -34,20 +32,20 @@ class Cifar10Data(ImageNetData):
 
 def _downloaded(root: Path) -> Path:
     """The archive as class folders of PNG files. torchvision checks its MD5 sums before it unpickles anything."""
+
+    def unpack(aside: Path) -> None:
+        try:
+            parts = {name: CIFAR10(root, train=name == "train", download=True) for name in ("train", "test")}
+        except (OSError, RuntimeError) as error:
+            raise InputError(
+                f"Cannot download CIFAR-10 ({first_line(error)}). Check the connection, or set data.root to a "
+                "folder with train/ and test/ class folders."
+            ) from error
+        for name, part in parts.items():
+            _unpack(part, aside / UNPACKED / name)
+
     make_folder(root, "data.root")
-    with FileLock(root / f".{UNPACKED}.lock"):
-        if not (root / UNPACKED).is_dir():
-            try:
-                parts = {name: CIFAR10(root, train=name == "train", download=True) for name in ("train", "test")}
-            except (OSError, RuntimeError) as error:
-                raise InputError(
-                    f"Cannot download CIFAR-10 ({first_line(error)}). Check the connection, or set data.root to a "
-                    "folder with train/ and test/ class folders."
-                ) from error
-            with TemporaryDirectory(dir=root, prefix=".") as partial:
-                for name, part in parts.items():
-                    _unpack(part, Path(partial, UNPACKED, name))
-                Path(partial, UNPACKED).rename(root / UNPACKED)
+    unpack_once(root / UNPACKED, unpack)
     return root / UNPACKED
 
 

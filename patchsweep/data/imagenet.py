@@ -2,16 +2,14 @@
 
 import csv
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import ClassVar, Literal
 
-from filelock import FileLock
 from torchvision.datasets import Imagenette
 
 from patchsweep.data.listing import ClassLookup, Listing, first_folder, folder_labels, image_names, read_listing
 from patchsweep.data.source import DataSource, Splits
 from patchsweep.errors import InputError, first_line, some_of
-from patchsweep.files import make_folder
+from patchsweep.files import make_folder, unpack_once
 
 KAGGLE_SOLUTION = "LOC_val_solution.csv"
 KAGGLE_IMAGES = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
@@ -46,11 +44,7 @@ class ImagenetteData(ImageNetData):
         if not folder.is_dir():
             make_folder(root, "data.root")
             try:
-                # Unpacked aside, since what a kill leaves of it would pass for a smaller data set.
-                with FileLock(root / f".{folder.name}.lock"), TemporaryDirectory(dir=root, prefix=".") as partial:
-                    if not folder.is_dir():
-                        Imagenette(partial, size=self.size, download=True)
-                        Path(partial, folder.name).rename(folder)
+                unpack_once(folder, lambda aside: Imagenette(aside, size=self.size, download=True))
             except (OSError, RuntimeError) as error:
                 raise InputError(
                     f"Cannot download Imagenette ({first_line(error)}). Check the connection, or unpack it as {folder}."
