@@ -1,24 +1,72 @@
-"""tests/format1 to format3 are runs that versions 0.1.0 to 0.3.0 wrote, on synthetic pictures."""
+"""tests/format1 to format4 hold what versions 0.1.0 to 0.5.0 wrote, on synthetic pictures."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import timm
+from safetensors.torch import load_file
 
 import patchsweep
+from patchsweep.defenses.saliuitl.detector import Detector
+from patchsweep.store import Entry
 
-FORMAT_1, FORMAT_2, FORMAT_3 = (Path(__file__).parent / f"format{version}" for version in (1, 2, 3))
+FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (Path(__file__).parent / f"format{version}" for version in (1, 2, 3, 4))
+RUNS_4 = ["sweep", "defended", "per_image"]
 
 
-@pytest.mark.parametrize("run", [FORMAT_1, FORMAT_2, FORMAT_3])
+@pytest.mark.parametrize("run", [FORMAT_1, FORMAT_2, FORMAT_3, *(FORMAT_4 / name for name in RUNS_4)])
 def test_an_earlier_run_gives_the_tables_that_it_gave_then(program, run):
     outcome = program("task=report", f"report.runs={run}", "logger=none")
-    assert outcome.code == 0
-    for table in ["summary.csv"] + ["tradeoff.csv"] * (run != FORMAT_1):
+    tables = [path.name for path in run.glob("*.csv")]
+    assert outcome.code == 0 and "summary.csv" in tables
+    for table in tables:
         now, then = (pd.read_csv(folder / table) for folder in (outcome.folder, run))
-        pd.testing.assert_frame_equal(now.drop(columns="dial", errors="ignore"), then)
+        pd.testing.assert_frame_equal(now if "dial" in then else now.drop(columns="dial", errors="ignore"), then)
 
 
 def test_a_format_1_patch_opens_whole():
     patch = patchsweep.load_patch(FORMAT_1 / "patch-1.png")
     assert (patch.shape, patch.about["target"], len(patch.about["trained_on"])) == ("circle", 1, 6)
+
+
+@pytest.mark.parametrize("run", RUNS_4)
+def test_a_format_4_command_fits_nothing_again_and_gives_the_same_figures(program, tmp_path, run):
+    shutil.copytree(FORMAT_4, tmp_path, dirs_exist_ok=True)
+    Path("trained").mkdir()
+    shutil.copy("detector.safetensors", "trained")
+    typed = json.loads((FORMAT_4 / run / "sweep.json").read_text())["jobs"][0]["arguments"]
+    swept = ["-m", "defense=none,fns,patchcleanser"] if run == "sweep" else []
+    outcome = program(
+        *(argument for argument in typed if argument != "defense=none"), *swept, "trainer.accelerator=cpu"
+    )
+    assert outcome.code == 0
+    stored = [{path.relative_to(root) for path in root.glob("store/*/*/entry.json")} for root in (tmp_path, FORMAT_4)]
+    assert stored[0] == stored[1]
+    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "summary.csv") for folder in (outcome.folder, FORMAT_4 / run)))
+
+
+def test_every_entry_of_a_format_4_store_is_intact():
+    manifests = list(FORMAT_4.glob("store/*/*/entry.json"))
+    assert {path.parts[-3] for path in manifests} == {"attacks", "detectors", "patches"}
+    for path in manifests:
+        assert Entry(FORMAT_4 / "store", path.parts[-3], json.loads(path.read_text())["recipe"]).is_intact()
+    [stored] = FORMAT_4.glob("store/detectors/*/detector.safetensors")
+    assert Detector.load(stored).threshold(0.02) == pytest.approx(0.01673, abs=1e-5)
+
+
+def test_a_format_4_detector_gives_the_verdicts_that_it_gave_then():
+    model = timm.create_model("test_resnet", num_classes=3)
+    model.load_state_dict(load_file(FORMAT_4 / "weights.safetensors"))
+    defense, then = (
+        patchsweep.load_defense(FORMAT_4 / "detector.safetensors", model),
+        pd.read_csv(FORMAT_4 / "verdicts.csv"),
+    )
+    verdict = defense(defense.read(*(FORMAT_4 / file for file in then.file)))
+    assert verdict.score.tolist() == pytest.approx(then.score.tolist(), rel=1e-3)
+    # One of the images set the threshold, and rounding decides its side.
+    clear = ((then.score / defense.threshold - 1).abs() > 1e-3).to_numpy()
+    for column in ("flagged", "prediction", "recovered"):
+        assert (getattr(verdict, column).numpy() == then[column])[clear].all()
