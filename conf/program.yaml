@@ -19,6 +19,7 @@ hydra:
   job_logging:
     handlers:
       console: {formatter: plain, stream: "ext://sys.stderr"}
+      file: {encoding: utf-8}
     formatters:
       plain: {format: "%(message)s"}
     root: {level: WARNING}

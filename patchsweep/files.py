@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and the format version that they carry."""
 
 import json
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from patchsweep.errors import InputError, first_line
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 HEADER_KEY = "patchsweep"
 
 
@@ -34,6 +35,18 @@ def replacing(path: Path) -> Iterator[Path]:
 def check_format(version: object, path: Path) -> None:
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{path} has format {version}, and this patchsweep reads up to {FORMAT_VERSION}. Upgrade it.")
+
+
+def read_text(path: Path, what: str, most_bytes: int) -> str:
+    """Read a user's file in UTF-8 or UTF-16. A byte that is neither, as in a Latin-1 comment, becomes U+FFFD."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {what}={path} ({error.strerror}). Check the path.") from error
+    if len(content) > most_bytes:
+        raise InputError(f"{path} is over the limit of {most_bytes // 10**6} MB for {what}. Check the path.")
+    return re.sub(r"\r*\n|\r", "\n", content.decode(json.detect_encoding(content), "replace"))
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

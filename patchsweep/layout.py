@@ -1,14 +1,15 @@
 """The files of a sweep's folder and of each job's. docs/outputs.md describes them."""
 
 import re
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 PLAN = "sweep.json"
 STATUS = "status.json"
 PARTS = "parts"
 PART_STATUS = "part.json"
-LOCK = ".lock"
+LOCK = ".patchsweep-lock"
+MANIFEST = ".patchsweep-files"
 DESCRIPTION = "job.json"
 RECORDS = "records.parquet"
 HISTORY = "history.parquet"
@@ -18,19 +19,28 @@ EXAMPLES = "examples"
 UNTARGETED_PATCH = "patch.png"
 DETECTOR = "detector.safetensors"
 VICTIM = "victim.safetensors"
+ACCURACY = "accuracy.csv"
 SCAN = "scan.csv"
 BOXES = "boxes.csv"
+PASSED_OVER = "passed-over.csv"
 MASKS = "masks"
 PAGE = "report.html"
 PATCH_FILE = re.compile(r"(patch|opaque)-\d+\.png")
-MASK_FILE = re.compile(r"row-\d+\.png")
-FIGURE_FILE = re.compile(
+REPORT_FILE = re.compile(
     r"((rotation|scale|location|joint|sweep)-(grid|curves|groups|defense)|as-trained|(detector-)?training"
     r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|stealth(-defenses)?|cost|translucent|gamma)(-\d+)?\.png"
+    r"|(summary|pooled|tradeoff|cost|stealth|location-groups)\.csv|table[12]\.(csv|md|tex)|report\.html"
 )
-TABLE_FILE = re.compile(r"(summary|pooled|tradeoff|cost|stealth|location-groups|accuracy)\.csv|table[12]\.(csv|md|tex)")
-# What a kill leaves of a file that files.replacing was writing.
-PARTIAL_FILE = re.compile(r"\.[0-9a-f]{32}\..+")
+# The files that a job of each task may write, besides its status. A number stands for any.
+JOB_FILES = {
+    "evaluate": {
+        *(DESCRIPTION, RECORDS, HISTORY, EPOCHS, COSTS, DETECTOR, "patch-0.png", "opaque-0.png"),
+        *(EXAMPLES, f"{EXAMPLES}/0.png", f"{EXAMPLES}/stages-0.safetensors"),
+    },
+    "scan": {SCAN, BOXES, PASSED_OVER, PAGE, DETECTOR, EPOCHS, MASKS, f"{MASKS}/row-0.png"},
+    "finetune": {VICTIM, EPOCHS, ACCURACY},
+    "train_detector": {DETECTOR, EPOCHS},
+}
 # Tells a job which sweep it belongs to.
 SWEEP_VARIABLE = "PATCHSWEEP_SWEEP"
 
@@ -39,27 +49,26 @@ def patch_file(target: int, kind: str = "trained") -> str:
     return f"{'patch' if kind == 'trained' else kind}-{target}.png"
 
 
-def clear_job(folder: Path) -> None:
-    """Remove what an earlier job in this folder wrote, so that none of it passes for the new job's.
-
-    UNTARGETED_PATCH and VICTIM stay until they are replaced, because users give their own files such names.
-    """
-    patches = [
-        path for path in folder.iterdir() if PATCH_FILE.fullmatch(path.name) or PARTIAL_FILE.fullmatch(path.name)
-    ]
-    masks = [path for path in folder.glob(f"{MASKS}/*") if MASK_FILE.fullmatch(path.name)]
-    for path in [
-        *patches,
-        *masks,
-        *(folder / name for name in (DESCRIPTION, RECORDS, HISTORY, EPOCHS, COSTS, DETECTOR, SCAN, BOXES)),
-    ]:
-        path.unlink(missing_ok=True)
+def victim_note(detector: str) -> str:
+    """Return the name of the hidden file that says where a saved detector's victim lies on this machine."""
+    return f".{detector}.victim.json"
 
 
-def clear_report(folder: Path) -> None:
-    """Remove what an earlier sweep wrote beside its jobs."""
-    for path in folder.iterdir():
-        if path.name == PAGE or any(kind.fullmatch(path.name) for kind in (FIGURE_FILE, TABLE_FILE, PARTIAL_FILE)):
-            path.unlink()
-    for path in folder.glob(f"{PARTS}/{'[0-9a-f]' * 32}"):
-        shutil.rmtree(path, ignore_errors=True)
+def is_our_json(path: Path) -> bool:
+    """Other programs write files of the same names, such as status.json."""
+    return re.match(rb'\{\s*"format": \d+,\s*"(id|sweep|recipe)": ', _start_of(path)) is not None
+
+
+def is_output_folder(folder: Path) -> bool:
+    """Say whether it is a run, a job, a report or a store entry. Up to format 4, these had no manifest."""
+    header = _start_of(folder / "pooled.csv").partition(b"\n")[0].rstrip()
+    is_report = header.startswith(b"job,") and header.endswith(b",test_location,metric,value,low,high,n")
+    return is_report or (folder / MANIFEST).exists() or any(is_our_json(folder / n) for n in (PLAN, "entry.json"))
+
+
+def _start_of(path: Path) -> bytes:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(1024)
+    return b""

@@ -1,8 +1,15 @@
-"""Progress bars, on standard error."""
+"""The terminal: progress bars on standard error, and text that it cannot encode."""
 
+import io
 import sys
 
 from tqdm import tqdm
+
+
+def escape_unprintable() -> None:
+    """On Windows, redirected output has a code page that lacks γ and many a class name."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def progress_bar(label: str, total: int, unit: str, *, show: bool = True, delay: float = 0) -> tqdm:

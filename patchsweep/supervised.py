@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from patchsweep.checkpoints import Checkpoints
-from patchsweep.devices import cuda_arithmetic
+from patchsweep.devices import float32_arithmetic
 from patchsweep.progress import progress_bar
 from patchsweep.signals import KeepSignals
 
@@ -114,7 +114,7 @@ class Supervised(LightningModule):
         )
         shuffled = DataLoader(train, batch_size, shuffle=True, generator=order, collate_fn=collate)
         self._bar = progress_bar(label or "", epochs_left * len(train), "image", show=label is not None)
-        with self._bar, cuda_arithmetic(tf32=precision == "tf32", tuned=True):
+        with self._bar, float32_arithmetic(tf32=precision == "tf32", tuned=True):
             trainer.fit(self, shuffled, DataLoader(validation, batch_size, generator=order, collate_fn=collate))
         self.network.load_state_dict(self._best)
         self.network.eval()

@@ -57,7 +57,8 @@ def tiny_overrides(tiny_files):
         *("victim.name=test_resnet", f"victim.checkpoint={tiny_files}/weights.pt", "victim.input_size=48"),
         *(f"victim.class_names={tiny_files}/classes.txt", "data=folder", f"data.root={tiny_files}/images"),
         *("attack.steps=4", "test.rotation=[0,90]", "test.scale=[0.3]", "logger=none", "trainer.accelerator=cpu"),
-        "trainer.enable_progress_bar=false",
+        # Its weights are random, so the labels mean nothing to it.
+        *("trainer.enable_progress_bar=false", "victim.min_accuracy=0"),
     ]
 
 

@@ -26,7 +26,7 @@ def figures(outcome, **wanted):
 @pytest.fixture
 def green(tmp_path):
     Image.new("RGB", (8, 8), (0, 255, 0)).save(tmp_path / "green.png")
-    return ["attack=file", f"attack.path={tmp_path}/green.png", "~attack.steps"]
+    return ["attack=file", f"attack.path={tmp_path}/green.png", "~attack.steps", "target=person"]
 
 
 def test_a_hiding_patch_beats_its_controls_and_empty_images_are_no_wins(detect):

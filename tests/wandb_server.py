@@ -17,10 +17,16 @@ class WandbServer(ThreadingHTTPServer):
         self.streams = defaultdict(dict)
         # A pattern of the requests that get a 503.
         self.down_for = None
+        # The ids of deleted runs, and the status with which the service refuses them.
+        self.deleted, self.refusal = set(), 409
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def handle_error(self, request, client_address):
         pass  # The SDK hangs up on idle connections.
+
+    def delete(self, run):
+        self.deleted.add(run)
+        del self.runs[run]
 
     def history(self, run):
         return [json.loads(line) for _, line in sorted(self.streams[run, "wandb-history.jsonl"].items())]
@@ -109,6 +115,9 @@ class _Handler(BaseHTTPRequestHandler):
                 server.streams[self.path.split("/")[-2], name] |= dict(enumerate(chunk["content"], chunk["offset"]))
             return self._send(200, {})
         operation = re.search(r"(?:query|mutation)\s+(\w+)", given["query"])[1]
+        if operation == "UpsertBucket" and (name := given["variables"].get("name")) in server.deleted:
+            message = f"run {name} was previously created and deleted; try a new run id"
+            return self._send(server.refusal, {"errors": [{"message": message, "path": ["upsertBucket"]}]})
         return self._send(200, {"data": server.answer(operation, given.get("variables"))})
 
     do_PUT = do_POST

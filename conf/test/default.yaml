@@ -2,7 +2,7 @@ rotation: [-144, -108, -72, -36, 0, 36, 72, 108, 144, 180]
 scale: [0.1, 0.2, 0.3, 0.4, 0.5]
 location: []
 joint: false
-# The ranges of the axes that a cell leaves free. Unset, they are the training ones.
+# The ranges of the axes that a cell leaves free. Unset, they are the training ones, or what a sweep's jobs share.
 base:
   rotation_max: null
   scale_min: null

@@ -13,6 +13,8 @@ victim:
   class_names: null
   # Unset, it is the .cfg's.
   input_size: null
+  # false stretches images to that size. Unset, they are letterboxed, unless the .cfg says letter_box=0.
+  letterbox: null
   # A box needs a score above this, and gives way to a better one of its class that overlaps it by more than this.
   confidence: 0.4
   nms_iou: 0.4

@@ -10,6 +10,8 @@ victim:
   factory: null
   class_names: null
   input_size: null
+  # false stretches images to that size.
+  letterbox: true
   mean: [0, 0, 0]
   std: [1, 1, 1]
   confidence: 0.4

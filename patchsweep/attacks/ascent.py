@@ -23,6 +23,7 @@ from patchsweep.geometry.ranges import Support
 from patchsweep.geometry.scenarios import Scenario, scenario_mask
 from patchsweep.hashing import random_stream
 from patchsweep.store import Entry, claimed
+from patchsweep.victims.base import UNMASK, Victim
 
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
 METHOD_VERSION = 1
@@ -49,6 +50,18 @@ def ascend(loss: Loss, start: Tensor, masks: Tensor, steps: int, step_size: floa
         highest = highest.maximum(losses.detach())
         current = torch.where(masks, _in_8_bits(current + step_size * gradient.sign()), current)
     return best
+
+
+def _check_gradient(victim: Victim, loss: Loss, clean: Tensor, attacked: Tensor, masks: Tensor) -> None:
+    """An image that keeps its answer only because the attack had no gradient to follow is not robust."""
+    tracked = attacked.clone().requires_grad_()
+    has_gradient = (torch.autograd.grad(loss(tracked).sum(), tracked)[0] * masks).flatten(1).any(dim=1)
+    for own, answer, could_move in zip(victim.predict(clean), victim.predict(attacked), has_gradient, strict=True):
+        if not could_move and victim.tally(answer, own) == victim.tally(own, own):
+            raise FloatingPointError(
+                "The victim's gradient is zero on an image, so no attack was stored. If its outputs saturate, divide "
+                f"its logits by a constant. {UNMASK}"
+            )
 
 
 def _in_8_bits(values: Tensor) -> Tensor:
@@ -127,7 +140,10 @@ class Ascent(ABC):
                 return loss(inputs)
 
         with bench.trainer.fitting():
-            attacked = to_bytes(ascend(in_precision, start, masks, self.steps, self.step_size))
+            best = ascend(in_precision, start, masks, self.steps, self.step_size)
+            if (best == start).flatten(1).all(dim=1).any():
+                _check_gradient(bench.victim, in_precision, images, best, masks)
+        attacked = to_bytes(best)
         for image, mask in zip(attacked, masks.cpu(), strict=True):
             where = mask.flatten().nonzero()[:, 0]
             yield {"where": where.int(), "colours": image.flatten(1)[:, where].contiguous()}

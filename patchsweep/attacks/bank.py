@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pandas as pd
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -23,9 +23,12 @@ from patchsweep.geometry.render import render
 from patchsweep.geometry.salient import relocate
 from patchsweep.hashing import random_stream
 from patchsweep.schema import Schema
-from patchsweep.victims.base import Victim
+from patchsweep.victims.base import UNMASK, Victim
 
 ADAM_RATE, PAPER_RATE = 0.1, 5.0
+WINNING_LOSS = 0.1
+# The order and the placements of a whole fit are drawn in advance.
+MOST_TRAINING_IMAGES = 20_000_000
 Steps = Annotated[int, Field(gt=0, le=1_000_000)]
 BatchSize = Annotated[int, Field(gt=0, le=1024)]
 
@@ -39,6 +42,14 @@ class Optimiser(Schema):
     learning_rate: PositiveFloat | None
     momentum: Annotated[float, Field(ge=0, lt=1)]
     temperature: PositiveFloat
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.steps * self.batch_size > MOST_TRAINING_IMAGES:
+            raise InputError(
+                f"attack.steps × attack.batch_size is over the limit of {MOST_TRAINING_IMAGES:,}. Lower it."
+            )
+        return self
 
     def check_divides(self, devices: int) -> None:
         if self.batch_size % devices:
@@ -64,6 +75,7 @@ class PatchBank(LightningModule):
     targets: Tensor
     outline: Tensor
     stayed_finite: Tensor
+    had_gradient: Tensor
     normalises_gradient = True
     stealth: Stealth | None = None
 
@@ -75,6 +87,7 @@ class PatchBank(LightningModule):
         self.register_buffer("outline", outline(goals[0].shape, size).repeat(len(goals), 1, 1, 1))
         self.register_buffer("targets", torch.tensor([goal.target for goal in goals]))
         self.register_buffer("stayed_finite", torch.tensor(True))
+        self.register_buffer("had_gradient", torch.zeros(len(goals), dtype=torch.bool))
         # (4, K, steps, B), on the host, which needs them to size the window that it renders.
         self.drawn = torch.stack([self._draw_placements(goal, seed) for goal in goals], dim=1)
         self.run_victim: Callable[[Tensor], Any] = victim.__call__
@@ -104,6 +117,7 @@ class PatchBank(LightningModule):
 
     def training_step(self, batch: Batch) -> Tensor:
         patched, objective = self.patched_and_objective(batch)
+        patched.register_hook(self._note_gradient)
         if self.stealth:
             with torch.autocast(self.device.type, enabled=False):
                 scores = self.stealth.score(patched).view(len(self.goals), -1).mean(dim=1)
@@ -114,6 +128,9 @@ class PatchBank(LightningModule):
             self._check_finite()
         # A sum, so that a patch's gradient does not depend on how many others share the bank.
         return objective.sum()
+
+    def _note_gradient(self, gradient: Tensor) -> None:
+        self.had_gradient |= gradient.unflatten(0, (len(self.goals), -1)).abs().sum(dim=(1, 2, 3, 4)) > 0
 
     def _check_finite(self) -> None:
         if not (self.stayed_finite and self().isfinite().all()):
@@ -164,6 +181,9 @@ class PatchBank(LightningModule):
 
     def on_train_end(self) -> None:
         self._check_finite()
+        # A patch that has already won needs no gradient.
+        if (~self.had_gradient & (self.curves["loss"][-1] > WINNING_LOSS)).any():
+            raise FloatingPointError(f"The victim's gradient was zero at every step, so no patch was stored. {UNMASK}")
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings = self.settings

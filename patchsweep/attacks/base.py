@@ -113,7 +113,7 @@ class Attack(Schema):
         return self
 
     def known_images(self) -> set[str]:
-        """The short digests of the photographs that a ready-made patch was trained on."""
+        """Return the marks of the photographs that a ready-made patch was trained on."""
         return set()
 
     def trained_for(self, bench: Workbench) -> Support | None:

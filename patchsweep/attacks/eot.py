@@ -23,6 +23,7 @@ class EotAttack(Attack, Optimiser):
         return self.shape
 
     def check(self, bench: Workbench, targets: Sequence[int]) -> None:
+        bench.victim.check_gradient()
         self.check_divides(bench.trainer.devices)
 
     def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:

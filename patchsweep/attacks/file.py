@@ -7,7 +7,8 @@ from typing import ClassVar
 import torch
 
 from patchsweep.attacks.base import Attack, Candidate, Workbench
-from patchsweep.errors import some_of
+from patchsweep.data.splits import known_images
+from patchsweep.errors import InputError
 from patchsweep.geometry.patch import Patch, outline, to_bytes
 from patchsweep.geometry.ranges import Shape, Support
 from patchsweep.schema import UserPath
@@ -32,7 +33,7 @@ class FileAttack(Attack):
         return self._patch().shape
 
     def known_images(self) -> set[str]:
-        return set(self._patch().about.get("trained_on", []))
+        return known_images(self._patch().about)
 
     def trained_for(self, bench: Workbench) -> Support | None:
         about = self._patch().about
@@ -44,7 +45,7 @@ class FileAttack(Attack):
     def default_targets(self, classes: Classes) -> list[int]:
         about = self._patch().about
         if "target" not in about:
-            return super().default_targets(classes)
+            raise InputError(f"The patch {self.path} does not say which class it was made for.")
         # Another victim may number its classes differently; a name alone may be ambiguous.
         same_numbering = classes.names[about["target"] : about["target"] + 1] == [about["target_name"]]
         return [about["target"] if same_numbering else classes.index(about["target_name"])]
@@ -56,18 +57,15 @@ class FileAttack(Attack):
     def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
         about, trained = self._patch().about, self.trained_for(bench)
         if not about:
-            names = some_of(bench.victim.classes.names[candidate.target] for candidate in candidates)
-            return [
-                f"{self.path.name} names no target, and was scored for {names}. Set target.classes if that is wrong."
-            ]
+            return []
         # Only a patch that was made on boxes names a scenario.
         made_in = about.get("scenario")
         if made_in != (bench.scenario if bench.victim.finds_boxes else None):
             made_for = f"a detector, in scenario={made_in}" if made_in else "a classifier"
-            return [f"{self.path.name} was trained for {made_for}. It is placed here as this job's settings say."]
+            return [f"The given patch was trained for {made_for}. It is placed here as this job's settings say."]
         if trained and trained != bench.support:
             return [
-                f"{self.path.name} was trained at ±{trained.rotation[1]:g}°, scale {trained.scale[0]:g} to "
+                f"The given patch was trained at ±{trained.rotation[1]:g}°, scale {trained.scale[0]:g} to "
                 f"{trained.scale[1]:g}, location {trained.location}. It is placed here as transform and location say."
             ]
         return []

@@ -12,6 +12,7 @@ from patchsweep.attacks.bank import Goal, Optimiser, PatchBank
 from patchsweep.attacks.bank_fit import BankFactory, BankFit
 from patchsweep.attacks.base import Candidate, Workbench
 from patchsweep.attacks.ranks import fit_on_ranks
+from patchsweep.data.splits import training_record
 from patchsweep.data.steps import training_order
 from patchsweep.geometry.patch import Patch
 from patchsweep.hashing import digest
@@ -46,7 +47,7 @@ def fit_patches(
     if missing:
         banks = [{goal: entries[goal] for goal in bank} for bank in _banks(bench, goals, settings) if missing & {*bank}]
         _fit(BankFit(bench, settings, make_bank, order), banks)
-    trained_on = sorted({example.short_digest for example in order})
+    trained_on = training_record(set(order))
     return [_load(goal, entries[goal], bench.victim, trained_on) for goal in goals]
 
 
@@ -75,9 +76,9 @@ def _fit(fit: BankFit, banks: list[dict[Goal, Entry]]) -> None:
                 fit.run(bank, compile_mode, bar)
 
 
-def _load(goal: Goal, entry: Entry, victim: Victim, trained_on: list[str]) -> Candidate:
+def _load(goal: Goal, entry: Entry, victim: Victim, trained_on: dict[str, list[str]]) -> Candidate:
     """Names are added here and not stored, because they are no part of the key."""
     patch = Patch.load(entry.folder / "patch.png", allow_transparent=True)
     names = {"target": goal.target, "target_name": victim.classes.names[goal.target], "victim": victim.name}
-    patch = replace(patch, about=names | asdict(goal.support) | patch.about | {"trained_on": trained_on})
+    patch = replace(patch, about=names | asdict(goal.support) | patch.about | trained_on)
     return Candidate("trained", goal.target, patch, pd.read_parquet(entry.folder / "history.parquet"))

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from patchsweep.attacks.base import AttackedImages, ImageAttack, Workbench
 from patchsweep.attacks.per_image import PerImageAttack
-from patchsweep.data.decode import image_size
 from patchsweep.data.example import Example, load_batch
 from patchsweep.data.listing import every_image
 from patchsweep.errors import InputError, some_of
+from patchsweep.privacy import FILES_FOLLOW
 from patchsweep.schema import UserPath, shipped
 from patchsweep.victims.preprocessing import LETTERBOX
 
@@ -55,7 +55,7 @@ class FolderAttack(ImageAttack):
     def _attacked(self, bench: Workbench) -> list[Example]:
         attacked = every_image(self.root, bench.victim.image_size)
         if wrong := [e for e in attacked if not e.is_sized]:
-            sizes = some_of((f"{e.name} ({' × '.join(map(str, image_size(e.path)))})" for e in wrong), 3)
+            sizes = some_of((f"{e.name} ({' × '.join(map(str, e.size))})" for e in wrong), 3)
             raise InputError(
                 f"The victim takes {' × '.join(map(str, bench.victim.image_size))} px, and attack.root holds {sizes}. "
                 "Resampling would weaken the attack: save the images at the victim's size, or set victim.input_size."
@@ -116,6 +116,7 @@ class _Pairs(AttackedImages):
         is_letterboxed = self.preprocessing.crop_mode == LETTERBOX
         framing = "the letterbox, centred between bars of grey 128" if is_letterboxed else "victim.crop_pct"
         return [
-            f"Over a quarter of the pixels of {some_of(self.unlike, 3)} differ from the clean original's. If that is "
-            f"not the patch, the partner is wrong or was cropped otherwise: check the names and {framing}."
+            "Over a quarter of the pixels of some attacked images differ from the clean original's. If that is not "
+            f"the patch, the partner is wrong or was cropped otherwise, so check the names and {framing}. "
+            f"{FILES_FOLLOW}{some_of(self.unlike, 3)}."
         ]

@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import socket
+import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,7 +39,8 @@ def fit_on_ranks(fit: BankFit, entries: Mapping[Goal, Entry], compile_mode: str 
             while not ranks.join():
                 pass
         except multiprocessing.ProcessRaisedException as error:
-            raise RuntimeError(f"{str(error).strip().splitlines()[-1]} (on rank {error.error_index})") from error
+            kind = torch.OutOfMemoryError if "OutOfMemoryError" in str(error) else RuntimeError
+            raise kind(f"{str(error).strip().splitlines()[-1]} (on rank {error.error_index})") from error
         finally:
             # None may go on writing once the job's locks are released.
             for process in ranks.processes:
@@ -50,14 +52,15 @@ def _rank(rank: int, work: bytes, meeting: Path, threads: int) -> None:
     quieten_libraries()
     use_threads(threads)
     fit, entries, compile_mode = pickle.loads(work)
-    trainer, loopback = fit.bench.trainer, socket.if_indextoname(1)
+    trainer = fit.bench.trainer
+    # On Windows, Gloo knows an interface by the name that the system shows.
+    loopback = "Loopback Pseudo-Interface 1" if sys.platform == "win32" else socket.if_indextoname(1)
     # LOCAL_RANK tells Lightning that its processes exist. They share a machine, so nothing listens on the network.
     os.environ |= {"LOCAL_RANK": str(rank), "NODE_RANK": "0", "GROUP_RANK": "0"}
     os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     if trainer.device == "cuda":
         torch.cuda.set_device(rank)
-    backend = distributed.get_default_backend_for_device(trainer.device)
-    distributed.init_process_group(backend, meeting.as_uri(), world_size=trainer.devices, rank=rank)
+    distributed.init_process_group(trainer.backend, meeting.as_uri(), world_size=trainer.devices, rank=rank)
     show = trainer.enable_progress_bar and rank == 0
     with progress_bar("Fitting", len(entries) * len(fit.order), "image", show=show) as bar:
         replace(fit, rank=rank).run(entries, compile_mode, bar)

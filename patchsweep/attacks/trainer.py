@@ -12,7 +12,7 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
-from patchsweep.devices import cuda_arithmetic, gpu_memory
+from patchsweep.devices import float32_arithmetic, gpu_memory, gpu_problem, halvings
 from patchsweep.errors import InputError, first_line
 from patchsweep.schema import Schema
 from patchsweep.signals import KeepSignals
@@ -20,7 +20,7 @@ from patchsweep.victims.base import Victim
 
 # An estimate of the batch beyond which a GPU gets no quicker.
 MOST_IMAGES_AT_ONCE = 256
-# The shares of a GPU's memory for a batch's activations, and for the decoded training images.
+# The shares of a GPU's free memory for a batch's activations, and for the decoded training images.
 BATCH_SHARE, IMAGES_SHARE = 1 / 2, 1 / 8
 # An estimate of the training images that win back the time of compiling.
 WORTH_COMPILING = 200_000
@@ -39,10 +39,16 @@ class TrainerSettings(Schema):
 
     def check_hardware(self) -> None:
         """On the machine that runs the job, which a login node is not."""
-        if self.accelerator in ("gpu", "cuda") and not torch.cuda.is_available():
-            raise InputError(f"trainer.accelerator={self.accelerator}, but PyTorch sees no CUDA device. Use cpu.")
+        if self.accelerator in ("gpu", "cuda") and (problem := gpu_problem()):
+            raise InputError(f"trainer.accelerator={self.accelerator}, but no GPU works ({problem}). Use cpu.")
         if self.device == "cuda" and self.devices > (seen := torch.cuda.device_count()):
             raise InputError(f"trainer.devices={self.devices}, but PyTorch sees {seen}. Lower it.")
+
+    def describe_device(self) -> str:
+        if self.device == "cuda":
+            return f"Device: {torch.cuda.get_device_name()} (cuda)"
+        reason = "" if self.accelerator == "cpu" else f" ({gpu_problem()})"
+        return f"Device: CPU, {torch.get_num_threads()} threads{reason}"
 
     def review(self) -> list[str]:
         was_given_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")
@@ -64,7 +70,7 @@ class TrainerSettings(Schema):
 
     @property
     def device(self) -> str:
-        return "cuda" if self.accelerator != "cpu" and torch.cuda.is_available() else "cpu"
+        return "cuda" if self.accelerator != "cpu" and gpu_problem() is None else "cpu"
 
     @property
     def arithmetic(self) -> Literal["32-true", "tf32", "bf16-mixed"]:
@@ -81,7 +87,7 @@ class TrainerSettings(Schema):
         return torch.cpu._is_avx512_bf16_supported()
 
     def fitting(self) -> AbstractContextManager:
-        return cuda_arithmetic(tf32=self.arithmetic == "tf32", tuned=True)
+        return float32_arithmetic(tf32=self.arithmetic == "tf32", tuned=True)
 
     def made_with(self) -> dict[str, Any]:
         """What a stored patch says of the fit."""
@@ -90,9 +96,9 @@ class TrainerSettings(Schema):
         return {"device": self.device, "precision": self.arithmetic} | gpu | several
 
     def images_at_once(self, victim: Victim) -> int:
-        """What one GPU holds, as a power of two."""
+        """Return what the GPU's free memory holds, as a power of two."""
         fitting = max(1, int(BATCH_SHARE * gpu_memory() / victim.bytes_per_image))
-        return min(MOST_IMAGES_AT_ONCE, 2 ** int(math.log2(fitting)))
+        return max(1, min(MOST_IMAGES_AT_ONCE, 2 ** int(math.log2(fitting))) >> halvings.get())
 
     def patches_per_bank(self, victim: Victim, count: int, batch_size: int = 1) -> int:
         """For `count` patches that each see `batch_size` images a step."""
@@ -105,7 +111,7 @@ class TrainerSettings(Schema):
 
     def keeps_on_device(self, size: int) -> bool:
         """Whether training images of this many bytes stay decoded on the device."""
-        return self.device == "cuda" and size <= IMAGES_SHARE * gpu_memory()
+        return self.device == "cuda" and not halvings.get() and size <= IMAGES_SHARE * gpu_memory()
 
     def compile_mode(self, training_images: int) -> str | None:
         if self.compile == "auto":
@@ -114,6 +120,11 @@ class TrainerSettings(Schema):
             return "default" if self.compile else None
         return self.compile
 
+    @property
+    def backend(self) -> str:
+        """PyTorch for Windows has no NCCL."""
+        return "nccl" if self.device == "cuda" and torch.distributed.is_nccl_available() else "gloo"
+
     def on_one_device(self) -> "TrainerSettings":
         return self.model_copy(update={"devices": 1})
 
@@ -121,7 +132,9 @@ class TrainerSettings(Schema):
         return Trainer(
             accelerator=self.device,
             devices=self.devices,
-            strategy=DDPStrategy(broadcast_buffers=False) if self.devices > 1 else "auto",
+            strategy=DDPStrategy(process_group_backend=self.backend, broadcast_buffers=False)
+            if self.devices > 1
+            else "auto",
             precision="bf16-mixed" if self.arithmetic == "bf16-mixed" else "32-true",
             max_epochs=1,
             callbacks=[*callbacks, KeepSignals()],

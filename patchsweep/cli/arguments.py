@@ -8,8 +8,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from patchsweep.privacy import PATH_KEY
+
 OVERRIDE = re.compile(r"(?P<key>[+~]*\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
-PATH_KEY = re.compile(r"(^|[.+_])(root|checkpoint|cfg|path|dir|store|runs|class_names)$")
 LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+)""")
 
 

@@ -1,22 +1,47 @@
 """Refusing a command before any of its jobs starts."""
 
-import json
+import math
 import pkgutil
 import shlex
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
 
-from patchsweep import layout
 from patchsweep.cli.launchers import Launcher
 from patchsweep.errors import InputError
+from patchsweep.progress import progress_bar
 from patchsweep.tasks import JOBS, READERS, checked_job
+
+if TYPE_CHECKING:
+    from patchsweep.tasks.settings import Settings
+
+# Hydra composes every job before the first one starts, at about a tenth of a second each.
+MOST_JOBS = 2000
+
+
+def check_job_count(overrides: list[Override]) -> None:
+    """Count without listing the values, since a range may be too long to list."""
+    counts = {}
+    for override in overrides:
+        value = override.value()
+        if isinstance(value, RangeSweep):
+            if not value.step:
+                raise InputError(f"{override.input_line} has a step of 0. Give another.")
+            steps = ((value.stop or 0) - (value.start or 0)) / value.step
+            counts[override.key_or_group] = max(1, math.ceil(steps) if math.isfinite(steps) else MOST_JOBS + 1)
+        else:
+            counts[override.key_or_group] = len(value.list) if isinstance(value, ChoiceSweep) else 1
+    if (count := math.prod(counts.values())) > MOST_JOBS:
+        raise InputError(
+            f"The sweep has {count:,} jobs, over the limit of {MOST_JOBS:,}. Run it as several sweeps, and join them "
+            "with task=report. Lists such as target.classes=[...] and test.rotation=[...] stay within one job."
+        )
 
 
 def check_overrides(overrides: list[Override]) -> None:
     """Refuse what Hydra would accept, and then not do as typed."""
+    check_job_count(overrides)
     typed = {override.key_or_group: override for override in overrides}
     if any(getattr(override.value(), "shuffle", False) for override in overrides):
         raise InputError("shuffle() is not supported, since jobs are numbered in the order of their values. Drop it.")
@@ -28,30 +53,6 @@ def check_overrides(overrides: list[Override]) -> None:
         raise InputError("An experiment sets its own ranges. Change single keys, as in transform.rotation_max=90.")
     if "attack" in typed and typed["attack"].value() == "file":
         raise InputError("An experiment trains its patches. For a given patch, pick a grid such as test=rotation.")
-
-
-def check_inputs_are_safe(jobs: list[dict[str, Any]], folder: Path) -> None:
-    for settings in (job["settings"] for job in jobs):
-        # A fine-tuned victim is replaced only by another, whereas every job clears patches and detectors.
-        replaced = [layout.DETECTOR, *([layout.VICTIM] if settings["task"] == "finetune" else [])]
-        for group, key in [("attack", "path"), ("defense", "path"), ("victim", "checkpoint")]:
-            path = Path(str(settings[group].get(key))).expanduser().resolve()
-            if (layout.PATCH_FILE.fullmatch(path.name) or path.name in replaced) and path.is_relative_to(
-                folder.resolve()
-            ):
-                raise InputError(f"The run would replace its own input {path}. Set hydra.run.dir to another folder.")
-        for group, key in [("data", "root"), ("data", "test_root"), ("attack", "root")]:
-            if (root := settings[group].get(key)) and Path(str(root)).expanduser().resolve() == folder.resolve():
-                raise InputError(f"The run would write among the images of {group}.{key}. Set hydra.run.dir elsewhere.")
-
-
-def check_folder_is_free(task: str, folder: Path, key: str) -> None:
-    """A run replaces one of its own kind. Over another task's, it would delete some files and leave others stale."""
-    earlier = own = "evaluate" if task == "report" else task
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        earlier = json.loads((folder / layout.PLAN).read_bytes())["jobs"][0]["settings"]["task"]
-    if earlier != own:
-        raise InputError(f"{folder} holds the results of task={earlier}. Set {key} to another folder.")
 
 
 def check_launch(jobs: list[dict[str, Any]], launcher: Launcher, arguments: list[str], *, is_sweep: bool) -> None:
@@ -68,16 +69,19 @@ def check_launch(jobs: list[dict[str, Any]], launcher: Launcher, arguments: list
         )
 
 
-def checked_parts(jobs: list[dict[str, Any]], launcher: Launcher) -> list[list[list[int]]]:
-    """Check every job, and return the targets of each of its parts; a job that runs whole has none."""
+def check_task(jobs: list[dict[str, Any]]) -> None:
     tasks = {str(job["settings"]["task"]) for job in jobs}
     if unknown := tasks - {*JOBS, *READERS}:
         raise InputError(f"There is no task={unknown.pop()}. Choose from {', '.join([*JOBS, *READERS])}.")
     if len(tasks) > 1:
         raise InputError("task cannot be swept. Run each task as a command of its own.")
-    if (task := tasks.pop()) in READERS:
-        if len(jobs) > 1:
-            raise InputError(f"task={task} cannot be swept. Give several folders as report.runs=[first,second].")
+    if (task := tasks.pop()) in READERS and len(jobs) > 1:
+        raise InputError(f"task={task} cannot be swept. Give several folders as report.runs=[first,second].")
+
+
+def checked_parts(jobs: list[dict[str, Any]], launcher: Launcher) -> list[list[list[int]]]:
+    """Check every job, and return the targets of each of its parts; a job that runs whole has none."""
+    if (task := jobs[0]["settings"]["task"]) in READERS:
         pkgutil.resolve_name(READERS[task]).of(jobs[0]["settings"]).check()
         return [[]]
     # Imported here so that --help and a misspelt key do not wait for PyTorch.
@@ -88,7 +92,29 @@ def checked_parts(jobs: list[dict[str, Any]], launcher: Launcher) -> list[list[l
     quieten_libraries()
     parsed = [Settings.parse(job["settings"]) for job in jobs]
     check_jobs_differ(parsed)
-    for settings in [] if launcher.is_remote else parsed:
+    _test_alike(jobs, parsed)
+    for settings in [] if launcher.is_parallel else parsed:
         settings.trainer.check_hardware()
-    checked = (checked_job(job["settings"]) for job in jobs)
-    return [job.parts(launcher.is_parallel) if isinstance(job, Evaluation) else [] for job in checked]
+    # This process would keep its share of a GPU for as long as the jobs run.
+    on_cpu = {"accelerator": "cpu"} if launcher.is_parallel else {}
+    parts = []
+    with progress_bar("Checking jobs", len(jobs), "job", delay=2, show=len(jobs) > 1) as bar:
+        for config in (job["settings"] for job in jobs):
+            checked = checked_job(config | {"trainer": config["trainer"] | on_cpu})
+            parts.append(checked.parts(launcher.is_parallel) if isinstance(checked, Evaluation) else [])
+            bar.update()
+    return parts
+
+
+def _test_alike(jobs: list[dict[str, Any]], parsed: list["Settings"]) -> None:
+    """Fill each job's unset `test.base`, or the rows of a grid would each be tested on their own training ranges."""
+    from patchsweep.evaluation.grid import shared_base
+
+    # A scale on boxes and a scale on images are different things.
+    comparable = defaultdict(list)
+    for job, settings in zip(jobs, parsed, strict=True):
+        comparable[settings.victim.finds_boxes].append((job["settings"]["test"]["base"], settings.support))
+    for members in comparable.values():
+        shared = shared_base([support for _, support in members])
+        for base, _ in members:
+            base |= {key: value for key, value in shared.items() if base[key] is None}

@@ -2,12 +2,14 @@
 
 import math
 import os
+import re
 import secrets
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from omegaconf import DictConfig, OmegaConf
@@ -15,14 +17,15 @@ from omegaconf import DictConfig, OmegaConf
 from patchsweep.errors import InputError, first_line
 
 MOST_FAILED_QUERIES = 20
+APPLE_CHIP = re.compile(r"accelerator_type:(Apple|M[1-9](?!\d))", re.IGNORECASE)
+# These say how to reach Slurm and what to ask of it by default, and do not describe an allocation.
+OWN_SLURM_VARIABLES = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 class Launcher:
     """Hydra's basic one, which runs job after job in this process."""
 
     is_parallel: ClassVar[bool] = False
-    # Whether jobs may run on other hardware than this machine's.
-    is_remote: ClassVar[bool] = False
     # How often a job may be killed before it counts as failed, where the engine would try for ever.
     most_deaths: ClassVar[int | None] = None
 
@@ -50,7 +53,7 @@ class LocalProcesses(Launcher):
 
 
 class Ray(Launcher):
-    is_parallel = is_remote = True
+    is_parallel = True
     most_deaths = 5
 
     def start(self, sweep: str, trainers: Sequence[dict[str, Any]]) -> int | None:
@@ -63,7 +66,7 @@ class Ray(Launcher):
             if not (isinstance(asked := given.get(key, 0), int | float) and 0 <= asked <= most):
                 raise InputError(f"hydra.launcher.ray.remote.{key}={asked} should be a number from 0 to {most:g}.")
         accelerators = {trainer["accelerator"] for trainer in trainers}
-        with_gpus = [node for node in nodes if node.get("GPU")] if accelerators != {"cpu"} else []
+        with_gpus = [node for node in nodes if _has_cuda(node)] if accelerators != {"cpu"} else []
         if accelerators & {"gpu", "cuda"} and not (with_gpus or given.get("num_gpus")):
             raise InputError("trainer.accelerator asks for a GPU, and Ray has none. Use auto or cpu.")
 
@@ -110,8 +113,12 @@ class Ray(Launcher):
 
 
 class Slurm(Launcher):
-    is_parallel = is_remote = True
+    is_parallel = True
     name: str | None = None
+
+    def __init__(self, config: DictConfig) -> None:
+        super().__init__(config)
+        self._environment = ExitStack()
 
     def start(self, sweep: str, trainers: Sequence[dict[str, Any]]) -> int | None:
         if not shutil.which("sbatch"):
@@ -121,11 +128,18 @@ class Slurm(Launcher):
         self.name = self.config.name = f"{self.config.name}-{sweep[:8]}"
         if (queue := self._ask("squeue")).returncode:
             raise InputError(f"Slurm does not answer: {' '.join(queue.stderr.strip().splitlines()[-1:])}.")
+        from submitit.helpers import clean_env
+
+        # From inside an allocation, the jobs would inherit its tasks, memory and GPUs.
+        kept = {name: value for name, value in os.environ.items() if name.startswith(OWN_SLURM_VARIABLES)}
+        self._environment.enter_context(clean_env())
+        os.environ.update(kept)
         print(f"Submitting {len(trainers)} Slurm job(s) named {self.name}.", file=sys.stderr)
         return _asked_threads() or self.config.cpus_per_task
 
     def stop(self, *, interrupted: bool) -> None:
         """Hydra stops waiting at the first job that Slurm kills, while the others go on."""
+        self._environment.close()
         if self.name is None:
             return
         try:
@@ -162,6 +176,11 @@ class Slurm(Launcher):
 def launcher_for(config: DictConfig) -> Launcher:
     kinds = {"BasicLauncher": Launcher, "RayLauncher": Ray, "SlurmLauncher": Slurm}
     return kinds.get(config._target_.rpartition(".")[2], LocalProcesses)(config)
+
+
+def _has_cuda(resources: dict[str, float]) -> bool:
+    """Ray also counts the GPU of an Apple chip, and would let one job at a time hold it and run on the CPU."""
+    return bool(resources.get("GPU")) and not any(APPLE_CHIP.match(name) for name in resources)
 
 
 def _asked_threads() -> int | None:

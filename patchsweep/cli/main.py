@@ -4,14 +4,19 @@ import logging
 import os
 import signal
 import sys
+from importlib.metadata import version
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
-from patchsweep.cli.arguments import for_hydra
+from patchsweep.cli.arguments import OVERRIDE, for_hydra
+from patchsweep.cli.checks import check_job_count
 from patchsweep.cli.planning import BAD_INPUT, Plan, Planner, refuse
+from patchsweep.cli.user_configs import with_user_configs
 from patchsweep.errors import first_line
+from patchsweep.progress import escape_unprintable
 from patchsweep.tasks import JOBS
 
 EXIT_FAILED_JOB, EXIT_INTERRUPTED = 1, 130
@@ -28,13 +33,19 @@ def launch(config: DictConfig) -> None:
 
 
 def main() -> None:
-    sys.argv[1:] = for_hydra(sys.argv[1:])
+    escape_unprintable()
+    if "--version" in sys.argv[1:]:
+        print(f"patchsweep {version('patchsweep')}")
+        return
     # Makes Hydra raise its errors instead of printing them.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     logging.raiseExceptions = False  # On a full disk, every message would come with a traceback.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     Planner.accepted = None
     try:
+        sys.argv[1:] = for_hydra(with_user_configs(sys.argv[1:]))
+        # Hydra lists a range's values even before it calls the planner.
+        check_job_count(OverridesParser.create().parse_overrides([*filter(OVERRIDE.fullmatch, sys.argv[1:])]))
         is_complete = _run()
     except BAD_INPUT as error:
         refuse(error)

@@ -22,15 +22,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from patchsweep import layout
 from patchsweep.cli import checks
+from patchsweep.cli.folders import RunFolder
 from patchsweep.cli.launchers import Launcher, launcher_for
 from patchsweep.cli.messages import explain
 from patchsweep.errors import InputError
-from patchsweep.files import make_folder, write_json
-from patchsweep.tasks import JOBS
+from patchsweep.progress import progress_bar
 
 log = logging.getLogger(__name__)
 BAD_INPUT = (InputError, HydraException, OmegaConfBaseException)
 SECONDS_BETWEEN_COUNTS = 10
+MANY_JOBS = 30
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,12 @@ class Planner(Callback):
 def _planned(hydra: DictConfig, mode: str, preset: list[str]) -> Plan:
     folder, launcher, is_sweep = Path(hydra[mode].dir).absolute(), launcher_for(hydra.launcher), mode == "sweep"
     overrides: Any = OmegaConf.to_container(hydra.overrides, resolve=False)
-    jobs, swept = _expand([*preset, *overrides["task"]], hydra.job.config_name)
-    task = jobs[0]["settings"]["task"]
+    jobs, swept = _expand([*preset, *overrides["task"]], overrides["hydra"], hydra.job.config_name, is_sweep=is_sweep)
     typed = [*overrides["task"], *(one for one in overrides["hydra"] if not one.startswith("hydra.mode="))]
     checks.check_launch(jobs, launcher, typed, is_sweep=is_sweep)
-    checks.check_inputs_are_safe(jobs, folder)
-    checks.check_folder_is_free(task, folder, f"hydra.{mode}.dir")
+    checks.check_task(jobs)
+    run_folder = RunFolder(folder, jobs, is_sweep, hydra.output_subdir)
+    run_folder.check()
     for job, parts in zip(jobs, checks.checked_parts(jobs, launcher), strict=True):
         job["parts"] = parts if is_sweep else []
 
@@ -114,14 +115,11 @@ def _planned(hydra: DictConfig, mode: str, preset: list[str]) -> Plan:
     threads = launcher.start(sweep, [job["settings"]["trainer"] for job in jobs for _ in job["parts"] or [None]])
     running = {"most_parts": most_parts, "most_deaths": launcher.most_deaths, "parallel": launcher.is_parallel}
     written = {"id": sweep, "started": time.time(), "swept": swept, "threads": threads, **running, "jobs": jobs}
-    make_folder(folder, f"hydra.{mode}.dir")
-    if task in JOBS:
-        # If this run is killed, the earlier one's report must not pass for its own.
-        if (folder / layout.PLAN).exists():
-            layout.clear_report(folder)
-        write_json(folder / layout.PLAN, written)
+    run_folder.take(written)
     if is_sweep:
         _direct_jobs(hydra, folder, sweep, most_parts)
+    if len(jobs) >= MANY_JOBS:
+        print(f"All {len(jobs)} jobs are checked. Hydra now composes each once more.", file=sys.stderr)
     return Plan(folder, written, launcher)
 
 
@@ -137,18 +135,27 @@ def _direct_jobs(hydra: DictConfig, folder: Path, sweep: str, most_parts: int) -
         hydra.overrides.hydra.append(f"hydra.sweep.subdir={layout.PARTS}/{sweep}/${{hydra.job.num}}")
 
 
-def _expand(arguments: list[str], config_name: str) -> tuple[list[dict[str, Any]], list[str]]:
+def _expand(
+    arguments: list[str], of_hydra: list[str], config_name: str, *, is_sweep: bool
+) -> tuple[list[dict[str, Any]], list[str]]:
     """The jobs in the order in which Hydra's sweeper numbers them, and the keys that vary."""
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     overrides = parser.parse_overrides(arguments)
     checks.check_overrides(overrides)
-    jobs = []
-    for job in BasicSweeper.split_arguments(overrides, None)[0]:
-        config = compose(config_name, job, return_hydra_config=True)
-        choices = {group: name for group, name in config.hydra.runtime.choices.items() if "hydra" not in group}
-        typed = {override.key_or_group: _typed(override) for override in parser.parse_overrides(job)}
-        settings = plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
-        jobs.append({"arguments": job, "overrides": typed, "choices": choices, "settings": settings})
+    jobs: list[dict[str, Any]] = []
+    [listed, *_] = BasicSweeper.split_arguments(overrides, None)
+    with progress_bar("Planning jobs", len(listed), "job", delay=2) as bar:
+        for number, job in enumerate(listed):
+            config = compose(config_name, [*of_hydra, *job], return_hydra_config=True)
+            choices = {group: name for group, name in config.hydra.runtime.choices.items() if "hydra" not in group}
+            typed = {override.key_or_group: _typed(override) for override in parser.parse_overrides(job)}
+            settings = plain(OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"]))
+            config.hydra.job.num = config.hydra.job.id = number
+            folder = str(config.hydra.sweep.subdir) if is_sweep else ""
+            jobs.append(
+                {"arguments": job, "overrides": typed, "choices": choices, "settings": settings, "folder": folder}
+            )
+            bar.update()
     if not jobs:
         raise InputError("The sweep has no jobs, because one of its ranges is empty. Check the range's ends.")
     last = {override.key_or_group: override for override in overrides}

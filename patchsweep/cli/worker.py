@@ -1,5 +1,6 @@
 """What a launcher runs, perhaps on another machine: one job of the plan, or one part of it."""
 
+import logging
 import os
 import sys
 import time
@@ -15,20 +16,25 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from patchsweep import layout
-from patchsweep.devices import use_threads
+from patchsweep.devices import use_threads, with_smaller_batches_if_needed
 from patchsweep.errors import InputError
 from patchsweep.files import read_json
+from patchsweep.progress import escape_unprintable
 from patchsweep.quiet import quieten_libraries
 from patchsweep.report.sweep import read_job
 from patchsweep.report.tracking import LoggerSettings, log_job
 from patchsweep.tasks import checked_job
-from patchsweep.tasks.job import Status, run_job
+from patchsweep.tasks.job import Status, clear_results, run_job
 from patchsweep.tasks.parts import join_parts
+from patchsweep.tasks.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def run_planned(runtime: HydraConf) -> None:
     """The settings are the plan's and not Hydra's, so a job that starts late does not see later edits to conf/."""
     quieten_libraries()
+    escape_unprintable()
     swept = runtime.mode == RunMode.MULTIRUN
     root, position = (Path(runtime.sweep.dir), runtime.job.num) if swept else (Path(runtime.runtime.output_dir), 0)
     if not (root / layout.PLAN).is_file():
@@ -49,9 +55,15 @@ def run_planned(runtime: HydraConf) -> None:
     def work(folder: Path) -> None:
         if threads := planned["settings"]["trainer"]["threads"] or plan["threads"]:
             use_threads(threads)
-        job: Any = checked_job(planned["settings"])
-        job.settings.trainer.check_hardware()
-        (job.limited_to(planned["parts"][part]) if planned["parts"] else job).run(folder)
+        trainer = Settings.parse(planned["settings"]).trainer
+        trainer.check_hardware()
+        log.info("%s", trainer.describe_device())
+
+        def attempt() -> None:
+            job: Any = checked_job(planned["settings"])
+            (job.limited_to(planned["parts"][part]) if planned["parts"] else job).run(folder)
+
+        with_smaller_batches_if_needed(attempt)
 
     # Users' paths are relative to where they typed the command.
     with chdir(runtime.runtime.cwd):
@@ -59,8 +71,7 @@ def run_planned(runtime: HydraConf) -> None:
             run_job(work, _part_statuses(root, plan, number)[part], plan["most_deaths"])
             join_if_complete(root, plan, number)
         else:
-            folder = root / str(number) if plan["most_parts"] > 1 else Path(runtime.runtime.output_dir)
-            _run_and_log(work, folder, root, plan, number)
+            _run_and_log(work, root, plan, number)
 
 
 def join_if_complete(root: Path, plan: dict[str, Any], number: int) -> None:
@@ -68,9 +79,9 @@ def join_if_complete(root: Path, plan: dict[str, Any], number: int) -> None:
     parts = _part_statuses(root, plan, number)
     folders = [status.path.parent for status in parts]
     is_complete = parts and all(status.is_finished for status in parts)
-    if is_complete and _run_and_log(partial(join_parts, folders), root / str(number), root, plan, number):
+    if is_complete and _run_and_log(partial(join_parts, folders), root, plan, number):
         for folder in folders:
-            layout.clear_job(folder)
+            clear_results(folder)
 
 
 def _part_statuses(root: Path, plan: dict[str, Any], number: int) -> list[Status]:
@@ -79,7 +90,8 @@ def _part_statuses(root: Path, plan: dict[str, Any], number: int) -> list[Status
     return [Status(folder / layout.PART_STATUS, root, plan["id"], number) for folder in folders]
 
 
-def _run_and_log(work: Callable[[Path], None], folder: Path, root: Path, plan: dict[str, Any], number: int) -> bool:
+def _run_and_log(work: Callable[[Path], None], root: Path, plan: dict[str, Any], number: int) -> bool:
+    folder = root / plan["jobs"][number]["folder"]
     if has_finished := run_job(work, Status(folder / layout.STATUS, root, plan["id"], number), plan["most_deaths"]):
         log_job(LoggerSettings.parse(plan["jobs"][number]["settings"]["logger"]), read_job(plan, number, folder))
     return has_finished

@@ -5,9 +5,9 @@ from pathlib import Path
 from PIL import Image
 from torchvision.datasets import CIFAR10
 
-from patchsweep.data.imagenet import ImageNetData
 from patchsweep.data.listing import ClassLookup
-from patchsweep.data.source import Splits
+from patchsweep.data.source import DataSource
+from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError, first_line
 from patchsweep.files import make_folder, unpack_once
 from patchsweep.progress import progress_bar
@@ -15,9 +15,7 @@ from patchsweep.progress import progress_bar
 UNPACKED = "cifar10"
 
 
-class Cifar10Data(ImageNetData):
-    test_folders = ("test",)
-
+class Cifar10Data(DataSource):
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         def advised(name: str) -> int:
             try:
@@ -27,19 +25,21 @@ class Cifar10Data(ImageNetData):
 
         root = self.required_root()
         has_classes = any((root / name).is_dir() for name in ("train", "test", "airplane", "0"))
-        return self.read_layout(root if has_classes else _downloaded(root), seed, advised)
+        return self.read_folder(root if has_classes else _downloaded(root), seed, advised)
 
 
 def _downloaded(root: Path) -> Path:
     """The archive as class folders of PNG files. torchvision checks its MD5 sums before it unpickles anything."""
 
     def unpack(aside: Path) -> None:
+        # torchvision would unpack over batches that are not the published ones, which may be the user's own.
+        download = not (root / CIFAR10.base_folder).exists()
         try:
-            parts = {name: CIFAR10(root, train=name == "train", download=True) for name in ("train", "test")}
+            parts = {name: CIFAR10(root, train=name == "train", download=download) for name in ("train", "test")}
         except (OSError, RuntimeError) as error:
             raise InputError(
-                f"Cannot download CIFAR-10 ({first_line(error)}). Check the connection, or set data.root to a "
-                "folder with train/ and test/ class folders."
+                f"Cannot download CIFAR-10 ({first_line(error)}). Check the connection, move away any changed "
+                f"{CIFAR10.base_folder}, or set data.root to a folder with train/ and test/ class folders."
             ) from error
         for name, part in parts.items():
             _unpack(part, aside / UNPACKED / name)

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
-from patchsweep.data.listing import ClassLookup, Listing, first_folder, image_names, read_listing
-from patchsweep.data.source import DataSource, Splits
+from patchsweep.data.listing import ClassLookup, Listing, first_folder
+from patchsweep.data.parts import Part
+from patchsweep.data.source import DataSource
+from patchsweep.data.splits import Splits
+from patchsweep.data.walk import find_pictures
 from patchsweep.errors import InputError, some_of
 
 
@@ -16,7 +19,7 @@ class VocData(DataSource):
             lists = [year / "ImageSets" / "Main" / f"{part}.txt" for part in parts]
             if all(path.is_file() for path in lists):
                 return self.apart(*(self._listed(year / "JPEGImages", path, seed) for path in lists))
-        return self.divide(self.read_folder(self.tested_in(year), seed, lookup))
+        return self.read_folder(self.tested_in(year), seed, lookup)
 
     def tested_in(self, test_root: Path) -> Path:
         """The photographs alone, since the segmentation masks are images too."""
@@ -24,11 +27,11 @@ class VocData(DataSource):
         return first_folder(year, ["JPEGImages"]) or year
 
     def _listed(self, folder: Path, stems: Path, seed: int) -> Listing:
-        files = {Path(name).stem: name for name in image_names(folder)}
+        files = {Path(name).stem: name for name in find_pictures(folder).pictures}
         wanted = sorted(set(stems.read_text(encoding="utf-8-sig", errors="replace").split()))
         if missing := [stem for stem in wanted if stem not in files]:
             raise InputError(f"{stems} lists {some_of(missing, 3)}, which {folder} lacks. Unpack the whole archive.")
-        return read_listing(folder, [files[stem] for stem in wanted], {}, seed, self.max_images)
+        return self.unlabelled().read_part(Part(folder, [files[stem] for stem in wanted]), seed, int)
 
 
 def _voc_year(root: Path) -> Path:
@@ -39,13 +42,14 @@ def _voc_year(root: Path) -> Path:
 
 
 class InriaData(DataSource):
-    """Trains on Train/pos and tests on Test/pos. Any other folder is split by seed."""
+    """Trains on Train/pos and tests on Test/pos. Any other folder is read as data=folder reads it."""
 
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         root = self.required_root()
         parts = [part for name in ("Train", "Test") if (part := _positives(root, name))]
-        listings = [self.read_folder(part, seed, lookup) for part in parts or [root]]
-        return self.apart(*listings) if len(listings) == 2 else self.divide(listings[0])
+        if len(parts) < 2:
+            return self.read_folder(parts[0] if parts else root, seed, lookup)
+        return self.apart(*(self.read_part(Part(part, find_pictures(part).pictures), seed, lookup) for part in parts))
 
     def tested_in(self, test_root: Path) -> Path:
         return _positives(test_root, "Test") or first_folder(test_root, ["pos"]) or test_root

@@ -11,21 +11,39 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from patchsweep.data.decode import MOST_THREADS, image_size, read_photo
+from patchsweep.data.decode import MOST_THREADS, inspect, read_photo
+from patchsweep.data.near_copies import Appearance
 from patchsweep.errors import InputError
 
 Preprocess = Callable[[Image.Image], np.ndarray]
+SHORT_DIGEST = 12
 _photo_for_crops = lru_cache(maxsize=32)(read_photo)
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
     path: Path
-    source: str  # The photograph's name. Examples with one source are not independent samples.
+    source: str  # The file's path within the folder that it was listed from.
     digest: str  # Of the photograph's pixels.
     label: int | None = None
     crop: tuple[int, int, int, int] | None = None
     is_sized: bool = False  # It has the victim's size, and is not resized or cropped again.
+    near_copy_of: str | None = None  # The source that names all the near-copies of this photograph.
+    bit_depth: int | None = None  # Of a 16-bit file's values, where the user has said so.
+
+    @property
+    def photograph(self) -> str:
+        """Examples of one photograph are not independent samples."""
+        return self.near_copy_of or self.source
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The upright file's height and width."""
+        return inspect(self.path, self.bit_depth).size
+
+    @property
+    def appearance(self) -> Appearance:
+        return inspect(self.path, self.bit_depth).appearance
 
     @property
     def name(self) -> str:
@@ -44,20 +62,24 @@ class Example:
     @property
     def short_digest(self) -> str:
         """What a patch file records of each photograph that it was trained on."""
-        return self.digest[:12]
+        return self.digest[:SHORT_DIGEST]
 
     @property
     def _crop_suffix(self) -> str:
         return f"@{','.join(map(str, self.crop))}" if self.crop else ""
 
     def read(self) -> Image.Image:
-        return _photo_for_crops(self.path).crop(self.crop) if self.crop else read_photo(self.path)
+        return _photo_for_crops(self.path).crop(self.crop) if self.crop else read_photo(self.path, self.bit_depth)
 
     def kept_if_sized(self, size: tuple[int, int]) -> "Example":
-        return replace(self, is_sized=not self.crop and image_size(self.path) == size)
+        return replace(self, is_sized=not self.crop and self.size == size)
 
     def pixels(self, preprocess: Preprocess) -> np.ndarray:
         return np.asarray(self.read()).transpose(2, 0, 1).copy() if self.is_sized else preprocess(self.read())
+
+    def tiles(self, cut: Preprocess) -> Tensor:
+        """Return (n, 3, H, W) crops in [0, 1] that cover the whole picture, or none if the victim sees it whole."""
+        return torch.empty(0) if self.is_sized else torch.from_numpy(cut(self.read())) / 255
 
 
 def load_batch(examples: Sequence[Example], preprocess: Preprocess) -> Tensor:

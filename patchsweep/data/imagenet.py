@@ -2,12 +2,14 @@
 
 import csv
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 from torchvision.datasets import Imagenette
 
-from patchsweep.data.listing import ClassLookup, Listing, first_folder, folder_labels, image_names, read_listing
-from patchsweep.data.source import DataSource, Splits
+from patchsweep.data.listing import ClassLookup, first_folder
+from patchsweep.data.parts import Part
+from patchsweep.data.source import DataSource
+from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError, first_line, some_of
 from patchsweep.files import make_folder, unpack_once
 
@@ -16,23 +18,16 @@ KAGGLE_IMAGES = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")
 
 
 class ImageNetData(DataSource):
-    """Trains on `train` and tests on `val`. Where there is only one of them, it is split by seed."""
-
-    test_folders: ClassVar[tuple[str, ...]] = ("val", "validation", "ILSVRC2012_img_val")
+    """A folder whose validation images may lie flat, with their labels in Kaggle's table."""
 
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
-        return self.read_layout(self.required_root(), seed, lookup)
+        root = self.required_root()
+        return self.read_folder(first_folder(root, KAGGLE_IMAGES) or root, seed, lookup)
 
-    def read_layout(self, root: Path, seed: int, lookup: ClassLookup) -> Splits:
-        root = first_folder(root, KAGGLE_IMAGES) or root
-        parts = [first_folder(root, ["train"]), first_folder(root, self.test_folders)]
-        listings = [self._read_part(part, seed, lookup) for part in [part for part in parts if part] or [root]]
-        return self.apart(*listings) if len(listings) == 2 else self.divide(listings[0])
-
-    def _read_part(self, folder: Path, seed: int, lookup: ClassLookup) -> Listing:
-        names = image_names(folder)
-        labels = (folder_labels(folder, names, lookup) or _kaggle_labels(folder, names, lookup)) if self.labels else {}
-        return read_listing(folder, names, labels, seed, self.max_images)
+    def labels_of(self, part: Part, lookup: ClassLookup) -> dict[str, int]:
+        # A data.test_root may be any flat folder.
+        is_own = self.test_root is None or not part.folder.is_relative_to(self.test_root)
+        return super().labels_of(part, lookup) or (_kaggle_labels(*part, lookup) if is_own else {})
 
 
 class ImagenetteData(ImageNetData):
@@ -49,7 +44,7 @@ class ImagenetteData(ImageNetData):
                 raise InputError(
                     f"Cannot download Imagenette ({first_line(error)}). Check the connection, or unpack it as {folder}."
                 ) from error
-        return self.read_layout(folder, seed, lookup)
+        return self.read_folder(folder, seed, lookup)
 
 
 def _kaggle_labels(folder: Path, names: list[str], lookup: ClassLookup) -> dict[str, int]:

@@ -4,23 +4,20 @@ import heapq
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from patchsweep.data.decode import MOST_THREADS, pixel_digest
+from patchsweep.data.decode import MOST_THREADS, UnknownDepth, has_image_suffix, inspect
 from patchsweep.data.example import Example
+from patchsweep.data.masks import find_masks
+from patchsweep.data.walk import BROKEN_LINK, find_pictures
 from patchsweep.errors import InputError, some_of
 from patchsweep.hashing import digest
 from patchsweep.progress import progress_bar
 
 ClassLookup = Callable[[str], int]
-
-IMAGE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"),
-    # These cannot be decoded. They are listed so that they get named instead of passed over.
-    *(".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm"),
-}
-SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
+# A task for each file would cost as much as decoding a small one.
+DECODED_TOGETHER = 32
 
 
 @dataclass(frozen=True)
@@ -35,46 +32,26 @@ def first_folder(root: Path, names: Sequence[str]) -> Path | None:
     return next((root / name for name in names if (root / name).is_dir()), None)
 
 
-def image_names(root: Path) -> list[str]:
-    """Sorted paths, relative to `root`, of the images at any depth."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot open the folder {error.filename} ({error.strerror}). Check the path.")
-
-    names = []
-    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".") and name not in SYSTEM_FOLDERS]
-        if _is_our_output(Path(folder), files):
-            subfolders.clear()
-            continue
-        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        names += [
-            prefix + name
-            for name in files
-            if not name.startswith(".") and name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
-        ]
-    if not names:
-        raise InputError(f"The folder {root} holds no images. Give one with JPEG, PNG, WebP, BMP or TIFF files.")
-    return sorted(names)
-
-
-def _is_our_output(folder: Path, files: list[str]) -> bool:
-    """Runs, reports and stores hold pictures too, among them patched copies of the test images."""
-    is_store_entry = folder.parent.name == "patches" and "history.parquet" in files
-    return is_store_entry or {"sweep.json", "pooled.csv"} & set(files) != set()
+def photograph_names(root: Path, *, labelled: bool) -> tuple[list[str], list[str]]:
+    """Return the sorted paths, relative to `root`, of a data set's photographs, and notes on what is left out."""
+    found, notes = find_pictures(root), []
+    broken = [name for name, reason in found.passed_over.items() if reason == BROKEN_LINK]
+    if masks := find_masks(root, found.pictures, labelled=labelled):
+        notes.append(f"Segmentation masks left out: {len(masks):,}.")
+    # A missing image stays in the list, so that it is named with the unreadable ones.
+    missing = list(filter(has_image_suffix, broken))
+    if len(broken) > len(missing):
+        notes.append(f"Links passed over because they lead nowhere: {len(broken) - len(missing):,}.")
+    return sorted([name for name in found.pictures if name not in masks] + missing), notes
 
 
 def folder_labels(root: Path, names: Sequence[str], lookup: ClassLookup) -> dict[str, int]:
-    """Each image's class, from the name of its top folder. Empty for a flat folder."""
+    """Return each image's class, from the name of its top folder, or nothing for a flat folder."""
     folders = {name: name.partition("/")[0] for name in names if "/" in name}
     unlabelled = "or add data.labels=false to read the images without labels"
     if folders and len(folders) < len(names):
         loose = some_of((name for name in names if name not in folders), 3)
         raise InputError(f"{root} holds both folders and loose images ({loose}). Move those, {unlabelled}.")
-    if "train" in (top := set(folders.values())) and top <= {"train", "val", "valid", "validation", "test"}:
-        raise InputError(
-            f"{root} is already split. Use data.root={root / 'train'}, and data.test_root= for its test part."
-        )
     classes = {}
     for folder in sorted(set(folders.values())):
         try:
@@ -84,46 +61,44 @@ def folder_labels(root: Path, names: Sequence[str], lookup: ClassLookup) -> dict
     return {name: classes[folder] for name, folder in folders.items()}
 
 
-def read_listing(root: Path, names: Sequence[str], labels: dict[str, int], seed: int, most: int) -> Listing:
+def read_listing(
+    root: Path, names: Sequence[str], labels: dict[str, int], seed: int, most: int, bit_depth: int | None
+) -> Listing:
     """Decode up to `most` of the images once, to name the unreadable ones and find the copies."""
     notes = []
     if len(names) > most:
-        notes.append(f"A seeded sample of {most:,} of the {len(names):,} images in {root} is used (data.max_images).")
+        notes.append(f"A seeded sample of {most:,} of the {len(names):,} images is used (data.max_images).")
         names = sorted(heapq.nsmallest(most, names, key=lambda name: digest(seed, "sample", name)))
     unique: dict[str, Example] = {}
-    copies = []
-    for example in _examples(root, names, labels):
-        if unique.setdefault(example.digest, example) is not example:
-            copies.append(example.name)
-    if copies:
-        notes.append(f"Copies of other images in {root} count once: {some_of(copies, 3)}.")
+    for name, example in zip(names, checked_examples(root, names, bit_depth), strict=True):
+        unique.setdefault(example.digest, replace(example, label=labels.get(name)))
+    if copies := len(names) - len(unique):
+        notes.append(f"Exact copies count once, which leaves out {copies:,} of {len(names):,} images.")
     return Listing(sorted(unique.values(), key=lambda example: digest(seed, "order", example.digest)), notes)
 
 
-def every_image(root: Path, size: tuple[int, int]) -> list[Example]:
-    """All the images at any depth, copies too, by name and without labels. Those of `size` are used as they are."""
-    return [example.kept_if_sized(size) for example in _examples(root, image_names(root), {})]
+def every_image(root: Path, size: tuple[int, int], bit_depth: int | None = None) -> list[Example]:
+    """Return all the pictures at any depth, copies too, without labels. Those of `size` are used as they are."""
+    return [example.kept_if_sized(size) for example in checked_examples(root, find_pictures(root).pictures, bit_depth)]
 
 
-def _examples(root: Path, names: Sequence[str], labels: dict[str, int]) -> list[Example]:
-    return [
-        Example(root / name, os.fsencode(name).decode(errors="backslashreplace"), pixels, labels.get(name))
-        for name, pixels in zip(names, _digests(root, names), strict=True)
-    ]
+def checked_examples(root: Path, names: Sequence[str], bit_depth: int | None) -> list[Example]:
+    """Return an example for each name, or refuse with the files that cannot be read."""
 
-
-def _digests(root: Path, names: Sequence[str]) -> list[str]:
-    def attempt(name: str) -> str | InputError:
+    def attempt(name: str) -> Example | InputError:
         try:
-            return pixel_digest(root / name)
+            pixels = inspect(path := root / name, bit_depth).digest
         except InputError as error:
             return error
+        return Example(path, os.fsencode(name).decode(errors="backslashreplace"), pixels, bit_depth=bit_depth)
 
-    results = []
+    results, starts = [], range(0, len(names), DECODED_TOGETHER)
     with ThreadPoolExecutor(MOST_THREADS) as pool, progress_bar("Checking images", len(names), "image", delay=5) as bar:
-        for result in pool.map(attempt, names):
-            results.append(result)
-            bar.update()
+        for part in pool.map(lambda start: [*map(attempt, names[start : start + DECODED_TOGETHER])], starts):
+            results += part
+            bar.update(len(part))
     if problems := [result for result in results if isinstance(result, InputError)]:
+        if shallow := [problem for problem in problems if isinstance(problem, UnknownDepth)]:
+            raise InputError(f"{shallow[0]}. Files like it: {len(shallow):,}.")
         raise InputError(f"{some_of(problems, 10)}.\nReplace, convert or remove each of these files.")
-    return [str(result) for result in results]
+    return [result for result in results if isinstance(result, Example)]

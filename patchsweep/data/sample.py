@@ -3,14 +3,16 @@
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
+from typing import Annotated
 
 from PIL import Image
-from pydantic import PositiveInt
+from pydantic import Field
 
-from patchsweep.data.decode import pixel_digest
+from patchsweep.data.decode import inspect
 from patchsweep.data.example import Example
 from patchsweep.data.listing import ClassLookup, Listing
-from patchsweep.data.source import DataSource, Splits
+from patchsweep.data.source import DataSource
+from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError
 from patchsweep.hashing import digest, random_stream
 
@@ -24,13 +26,14 @@ PHOTOGRAPHS = {
     ("sklearn", "datasets/images"): ("china.jpg", "flower.jpg"),
 }
 SMALLEST_CROP = 0.45
+Crops = Annotated[int, Field(gt=0, le=10_000)]
 
 
 class SampleData(DataSource):
     """Split by photograph, so no test crop shares a scene with a training crop."""
 
-    train_crops: PositiveInt
-    test_crops: PositiveInt
+    train_crops: Crops
+    test_crops: Crops
 
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         if self.root:
@@ -40,7 +43,7 @@ class SampleData(DataSource):
             for (package, folder), names in PHOTOGRAPHS.items()
             for name in names
         ]
-        photos = [Example(path, path.name, pixel_digest(path)) for path in paths]
+        photos = [Example(path, path.name, inspect(path).digest) for path in paths]
         split = self.divide(Listing(sorted(photos, key=lambda photo: digest(seed, "order", photo.source)), []))
         note = (
             f"This is the demonstration set: crops of {len(photos)} unlabelled photographs, split by photograph. "

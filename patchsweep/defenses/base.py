@@ -46,6 +46,12 @@ class Guard(ABC):
         """The defended answers, by no more work than a deployed defense does. This is what is timed."""
         return self.judge(images).recovered
 
+    def screen(self, views: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scores and the flags of crops that together cover one picture, for a defense that flags."""
+        verdict = self.judge(views)
+        assert verdict.score is not None and verdict.flagged is not None
+        return verdict.score, verdict.flagged
+
     def answers(self, images: Tensor, values: Sequence[float]) -> list[Answers]:
         """The defended answers at each of these values of the dial, for a defense that has one."""
         raise NotImplementedError
@@ -94,7 +100,7 @@ class Defense(Schema):
         return False
 
     def known_images(self) -> set[str]:
-        """The short digests of the photographs that a ready-made defense was fitted on."""
+        """Return the marks of the photographs that a ready-made defense was fitted on."""
         return set()
 
     def check(self, bench: Workbench) -> None:

@@ -63,7 +63,7 @@ class Evaluator:
                     answers = list(verdict.prediction)
                     clean = self._columns(verdict, OF_CLEAN, answers) | {
                         "image": [example.name for example in batch],
-                        "source": [example.source for example in batch],
+                        "source": [example.photograph for example in batch],
                         "label": pa.array([example.label for example in batch], pa.int32()),
                     }
                     if (certified := self.guard.certify(images)) is not None:

@@ -1,14 +1,18 @@
 """The `test` group: the cells in which a patch is tested."""
 
 import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from patchsweep.errors import InputError
 from patchsweep.geometry.ranges import Location, RotationLimit, Scale, Shape, Support
 from patchsweep.schema import Many, Schema
+
+MOST_CELLS = 10_000
 
 
 class Cell(NamedTuple):
@@ -35,6 +39,24 @@ class Base(Schema):
         return Support(rotation, (low, high), self.location or training.location)
 
 
+def shared_base(trainings: Sequence[Support]) -> dict[str, Any]:
+    """Return the keys of `Base` that test jobs with these training ranges alike.
+
+    On an axis where they differ, that is the range that they share, or else all of them together.
+    """
+    base: dict[str, Any] = {}
+    if len({training.rotation for training in trainings}) > 1:
+        base["rotation_max"] = min(training.rotation[1] for training in trainings)
+    if len({training.scale for training in trainings}) > 1:
+        lows, highs = zip(*(training.scale for training in trainings), strict=True)
+        base["scale_min"], base["scale_max"] = (
+            (max(lows), min(highs)) if max(lows) <= min(highs) else (min(lows), max(highs))
+        )
+    if len({training.location for training in trainings}) > 1:
+        base["location"] = "random"
+    return base
+
+
 class Grid(Schema):
     rotation: Many[Annotated[float, Field(ge=-360, le=360)]]
     scale: Many[Scale]
@@ -45,6 +67,13 @@ class Grid(Schema):
     batch_size: Annotated[int, Field(gt=0, le=4096)] | None
     controls: bool
     timed: Annotated[int, Field(ge=0, le=1000)]
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        lengths = [len(axis) for axis in (self.rotation, self.scale, self.location) if axis]
+        if (count := math.prod(lengths) if self.joint else sum(lengths)) > MOST_CELLS:
+            raise InputError(f"The test grid has {count:,} cells, over the limit of {MOST_CELLS:,}. Shorten its lists.")
+        return self
 
     def cells(self, training: Support) -> dict[Cell, Support]:
         """Each cell with the distribution of its placements, the as-in-training cell first."""

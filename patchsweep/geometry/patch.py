@@ -14,6 +14,7 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 from patchsweep.data.decode import read_image
 from patchsweep.data.example import check_batch
+from patchsweep.devices import float32_arithmetic
 from patchsweep.errors import InputError
 from patchsweep.files import FORMAT_VERSION, check_format, replacing
 from patchsweep.geometry.placement import Placements, reach
@@ -37,6 +38,14 @@ def outline(shape: Shape, size: int) -> Tensor:
 
 def to_bytes(values: Tensor) -> Tensor:
     return (values.detach().clamp(0, 1) * 255).round().to("cpu", torch.uint8)
+
+
+def _per_image(value: PerImage, count: int) -> Tensor:
+    """Placements stay on the host, which sizes the window to render from them."""
+    values = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value).detach().to("cpu", torch.float32)
+    if values.numel() not in (1, count):
+        raise InputError(f"scale, angle, x and y each take one value or {count}, one per image, not {values.numel()}.")
+    return values.flatten().expand(count)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +78,7 @@ class Patch:
         check_batch(images)
         count, _, height, width = images.shape
         given = (width / 2 if x is None else x, height / 2 if y is None else y, angle, scale)
-        placements = Placements(*(torch.tensor(np.broadcast_to(value, count), dtype=torch.float32) for value in given))
+        placements = Placements(*(_per_image(value, count) for value in given))
         margin = reach(placements.scale * min(height, width), placements.angle, self.shape)
         room = torch.stack([placements.x, width - placements.x, placements.y, height - placements.y]).amin(dim=0)
         if not ((margin > 0) & (margin <= room + 1e-3)).all():
@@ -77,13 +86,13 @@ class Patch:
                 f"The patch does not lie inside the {height} × {width} px image. x and y are its centre in pixels, "
                 "and scale, above 0, is its side over the image's shorter side."
             )
-        return render(images.float(), self.rgba[None].to(images.device), placements).clamp(0, 1).to(images.dtype)
+        with float32_arithmetic():
+            return render(images.float(), self.rgba[None].to(images.device), placements).clamp(0, 1).to(images.dtype)
 
     def save(self, path: Path) -> None:
         text = PngImagePlugin.PngInfo()
-        text.add_text(
-            PNG_KEY, json.dumps({"format": FORMAT_VERSION, "shape": self.shape, "about": self.about}), zip=True
-        )
+        header = json.dumps({"format": FORMAT_VERSION, "shape": self.shape, "about": self.about})
+        text.add_text(PNG_KEY, header, zip=len(header) < PngImagePlugin.MAX_TEXT_CHUNK)  # Pillow unpacks no more.
         with replacing(path) as partial:
             to_pil_image(self.pixels).save(partial, "PNG", pnginfo=text)
 

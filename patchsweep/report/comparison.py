@@ -33,7 +33,9 @@ def attack_labels(sweep: Sweep) -> dict[Job, str]:
         return settings, version
 
     def label(job: Job, jobs: Sequence[Job]) -> str:
-        return ", ".join(_telling(sweep, OF_THE_ATTACK, job, jobs)) or job.settings["attack"]["name"]
+        told = ", ".join(_telling(sweep, OF_THE_ATTACK, job, jobs)) or job.settings["attack"]["name"]
+        is_unclear = job.attacked_defense and sweep.has_attack_on_another_defense
+        return f"{told} (against {job.attacked_defense})" if is_unclear else told
 
     return _labels(sweep, identity, label)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import matplotlib
 
-from patchsweep import layout
 from patchsweep.files import replacing
 from patchsweep.report import cost, curves, defense_figures, heatmaps, stages, stealth, tradeoff, transparency
 from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, STYLE, Drawing
@@ -21,10 +20,6 @@ class SavedFigure:
 
 
 def save_figures(sweep: Sweep, folder: Path) -> list[SavedFigure]:
-    # An earlier report's figure must not pass for one of this report's.
-    for path in folder.iterdir():
-        if layout.FIGURE_FILE.fullmatch(path.name):
-            path.unlink()
     saved = []
     with matplotlib.rc_context(STYLE):
         for drawing in _drawings(sweep):

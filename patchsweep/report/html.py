@@ -11,15 +11,20 @@ from PIL import Image
 
 from patchsweep import layout
 from patchsweep.files import replacing
+from patchsweep.privacy import public_settings, public_text
 
 
 def write_html(template: str, folder: Path, **content: Any) -> Path:
     environment = Environment(loader=PackageLoader("patchsweep.report", ""), autoescape=True, undefined=StrictUndefined)
-    environment.filters |= {"png": _png, "jpeg": _jpeg, "yaml": OmegaConf.to_yaml}
+    environment.filters |= {"png": _png, "jpeg": _jpeg, "yaml": _yaml, "public": public_text}
     with replacing(folder / layout.PAGE) as partial:
         page = environment.get_template(template).render(**content)
         partial.write_text(page, encoding="utf-8", errors="backslashreplace")
     return folder / layout.PAGE
+
+
+def _yaml(settings: dict[str, Any]) -> str:
+    return OmegaConf.to_yaml(public_settings(settings))
 
 
 def _png(path: Path) -> str:

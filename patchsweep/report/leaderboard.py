@@ -123,9 +123,6 @@ def _winner(measure: Measure, jobs: dict[str, Job], rates: dict[str, list[pd.Dat
 
 
 def write_boards(sweep: Sweep, folder: Path) -> None:
-    for measure in MEASURES:
-        for suffix in ("csv", "md", "tex"):
-            (folder / f"{measure.name}.{suffix}").unlink(missing_ok=True)
     for board in boards(sweep):
         write_csv(board.figures, folder / f"{board.measure.name}.csv")
         for suffix, text in (("md", board.markdown()), ("tex", board.latex())):

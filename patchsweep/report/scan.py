@@ -1,6 +1,8 @@
 """What a scan leaves: scan.csv, a detector's boxes.csv, pictures, and a page."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,9 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from patchsweep import layout
-from patchsweep.data.decode import image_size
 from patchsweep.data.example import Example
 from patchsweep.defenses.base import Verdict
+from patchsweep.errors import some_of
 from patchsweep.evaluation.pictures import with_answer
 from patchsweep.geometry.boxes import CLASS, CORNERS, FIELDS
 from patchsweep.geometry.patch import to_bytes
@@ -33,6 +35,26 @@ def tinted(image: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, 0.4 * image + 0.6 * TINT, image)
 
 
+@dataclass(frozen=True)
+class Finding:
+    """What a scan learned of one picture. `image` is the view of it that `mask` belongs to."""
+
+    image: Tensor
+    prediction: Tensor
+    recovered: Tensor
+    score: float | None = None
+    flagged: bool | None = None
+    mask: Tensor | None = None
+
+    @staticmethod
+    def of(image: Tensor, verdict: Verdict, index: int) -> "Finding":
+        answers = (verdict.prediction[index], verdict.recovered[index])
+        mask = None if verdict.mask is None else verdict.mask[index]
+        if verdict.score is None or verdict.flagged is None:
+            return Finding(image, *answers, mask=mask)
+        return Finding(image, *answers, float(verdict.score[index]), bool(verdict.flagged[index]), mask)
+
+
 class ScanFiles:
     def __init__(self, folder: Path, victim: Victim, *, is_defended: bool) -> None:
         self.folder, self.victim = folder, victim
@@ -40,25 +62,22 @@ class ScanFiles:
         self.rows: list[dict[str, Any]] = []
         self.boxes: list[tuple] = []
 
-    def add(self, batch: Sequence[Example], images: Tensor, verdict: Verdict) -> None:
-        for index, (example, image) in enumerate(zip(batch, images, strict=True)):
-            answers = {name: getattr(verdict, name)[index] for name in self.answers}
-            row: dict[str, Any] = {"file": example.name}
-            for name, answer in answers.items():
-                classes = (answer[:, CLASS] if self.victim.finds_boxes else answer[None]).long().tolist()
-                row[name] = " ".join(map(str, classes))
-                row[f"{name}_name"] = ", ".join(self.victim.classes.names[number] for number in classes)
-                self.boxes += self._located(example, name, answer) if self.victim.finds_boxes else []
-            if verdict.score is not None and verdict.flagged is not None:
-                row |= {"score": float(verdict.score[index]), "flagged": bool(verdict.flagged[index])}
-            if self.victim.finds_boxes or (row.get("flagged") and verdict.mask is not None):
-                masked = image if verdict.mask is None else tinted(image, verdict.mask[index])
-                pairs = zip((image, masked), answers.values(), strict=False)
-                row["mask"] = self._save_picture([with_answer(self.victim, *pair) for pair in pairs])
-            self.rows.append(row)
+    def add(self, example: Example, finding: Finding) -> None:
+        answers = {name: getattr(finding, name) for name in self.answers}
+        row: dict[str, Any] = {"file": example.name, "score": finding.score, "flagged": finding.flagged}
+        for name, answer in answers.items():
+            classes = (answer[:, CLASS] if self.victim.finds_boxes else answer[None]).long().tolist()
+            row[name] = " ".join(map(str, classes))
+            row[f"{name}_name"] = ", ".join(self.victim.classes.names[number] for number in classes)
+            self.boxes += self._located(example, name, answer) if self.victim.finds_boxes else []
+        if self.victim.finds_boxes or (finding.flagged and finding.mask is not None):
+            masked = finding.image if finding.mask is None else tinted(finding.image, finding.mask)
+            pairs = zip((finding.image, masked), answers.values(), strict=False)
+            row["mask"] = self._save_picture([with_answer(self.victim, *pair) for pair in pairs])
+        self.rows.append(row)
 
     def _located(self, example: Example, name: str, boxes: Tensor) -> Iterator[tuple]:
-        corners = self.victim.preprocessing.in_photograph(boxes[:, CORNERS], *image_size(example.path))
+        corners = self.victim.preprocessing.in_photograph(boxes[:, CORNERS], *example.size)
         for sides, (*_, score, index) in zip(corners.tolist(), boxes.tolist(), strict=True):
             place = [round(side, 1) for side in sides]
             yield example.name, name, *place, round(score, 4), int(index), self.victim.classes.names[int(index)]
@@ -70,18 +89,25 @@ class ScanFiles:
         to_pil_image(to_bytes(torch.cat(panels, dim=2))).save(self.folder / file)
         return file
 
-    def write(self, notes: Sequence[str], warnings: Sequence[str]) -> str:
+    def write(self, passed_over: Mapping[str, str], notes: Sequence[str], warnings: Sequence[str]) -> str:
         """Return the text for the terminal."""
         folder, table = self.folder, pd.DataFrame(self.rows, columns=list(SCAN_COLUMNS)).astype(SCAN_COLUMNS)
         write_csv(table, folder / layout.SCAN)
         if self.victim.finds_boxes:
             write_csv(pd.DataFrame(self.boxes, columns=["file", "answer", *FIELDS, "name"]), folder / layout.BOXES)
+        if passed_over:
+            names = [os.fsencode(name).decode(errors="backslashreplace") for name in passed_over]
+            write_csv(pd.DataFrame({"file": names, "reason": passed_over.values()}), folder / layout.PASSED_OVER)
+            notes = [
+                *notes,
+                f"Passed over: {len(names):,} ({some_of(names, 3)}). {layout.PASSED_OVER} gives the reasons.",
+            ]
         is_screened = bool(table.flagged.notna().any())
         unscreened = f"{len(table)} images {'searched' if self.victim.finds_boxes else 'classified'}"
         headline = f"{table.flagged.sum()} of {len(table)} images flagged" if is_screened else unscreened
         ranked = table.sort_values("score", ascending=False, kind="stable")
         pictured = ranked.dropna(subset="mask")[:MOST_PICTURES].to_dict("records")
-        page = write_html(
+        write_html(
             "scan.html",
             folder,
             headline=headline,
@@ -95,5 +121,4 @@ class ScanFiles:
             rows=ranked[:MOST_ROWS].to_dict("records"),
             pictures=[(folder / row["mask"], row) for row in pictured],
         )
-        lines = [f"{headline}.", *notes, *(f"Warning. {warning}" for warning in warnings)]
-        return "\n".join([*lines, "", f"Table: {folder / layout.SCAN}", f"Report: {page}"])
+        return "\n".join([f"{headline}.", *notes, *(f"Warning. {warning}" for warning in warnings)])

@@ -1,8 +1,8 @@
 """Sweeps as they lie on disk."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from patchsweep import layout
 from patchsweep.errors import InputError, some_of
 from patchsweep.evaluation.summary import TRADEOFF_COLUMNS, has_threshold_curve, summarise, tradeoff_curve
 from patchsweep.files import read_json
+from patchsweep.privacy import is_path, last_part, public_name
 
 # Keys that change no result, and so never tell jobs apart.
 INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar", "trainer.checkpoint_seconds", "targets_per_job")
@@ -28,6 +29,7 @@ class Job:
     state: str
     error: str = ""
     folder: Path = Path()
+    public_values: dict[str, str] = field(default_factory=dict)  # What stands for each swept path.
 
     @property
     def finished(self) -> bool:
@@ -40,6 +42,27 @@ class Job:
     @cached_property
     def description(self) -> dict[str, Any]:
         return ADDED_SINCE_FORMAT_1 | read_json(self.folder / layout.DESCRIPTION)
+
+    @property
+    def victim(self) -> str:
+        return public_name(self.description["victim"])
+
+    @property
+    def attacked_defense(self) -> str | None:
+        """attack=adaptive evades Saliuitl, whichever defense the job has."""
+        return "saliuitl" if self.settings["attack"]["name"] == "adaptive" else None
+
+    @property
+    def test_base(self) -> dict[str, Any]:
+        """The ranges of the axes that some cell of the test grid leaves free."""
+        test, trained = (
+            self.settings["test"],
+            self.settings["transform"] | {"location": self.settings["location"]["name"]},
+        )
+        fixed = [axis for axis in ("rotation", "scale", "location") if test[axis] not in (None, [])]
+        free = [key for key in test["base"] if any(not key.startswith(axis) for axis in fixed)]
+        free = [key for key in free if not (test["joint"] and key.startswith(tuple(fixed)))]
+        return {key: trained[key] if test["base"][key] is None else test["base"][key] for key in free}
 
     @property
     def is_defended(self) -> bool:
@@ -66,7 +89,11 @@ class Job:
     def operating_point(self) -> str:
         """The value of the dial that the job ran with, and the size of patch that it assumed, where those are known."""
         dial, bound = self.description["tuning"] or self._dial, self.description["defense"].get("patch_bound")
-        return f"{dial['key']}={dial['value']:g}" + (f", for {bound} px" if bound else "") if dial else ""
+        point = f"{dial['key']}={dial['value']:g}" + (f", for {bound} px" if bound else "") if dial else ""
+        # Too few clean photographs cannot back a low rate of false alarms.
+        if attained := self.description["defense"].get("attained_false_alarm_rate"):
+            return f"false_alarm_rate={attained:.2g}"
+        return point
 
     @property
     def summary(self) -> pd.DataFrame:
@@ -116,7 +143,11 @@ class Job:
         return not inner or group not in self.settings or inner[0] in self.settings[group]
 
     def value(self, key: str) -> str:
-        """The key's value as it was typed, or else as it was composed."""
+        """Return the key's value for a label, where a path goes by its last part."""
+        return self.public_values.get(key) or self.typed(key)
+
+    def typed(self, key: str) -> str:
+        """Return the key's value as it was typed, or else as it was composed."""
         if (typed := (self.planned["choices"] | self.planned["overrides"]).get(key)) is not None:
             return typed
         node: Any = self.settings
@@ -166,7 +197,18 @@ class Sweep:
             warnings.append(
                 f"The jobs fitted in different precisions: {some_of(sorted(precisions))}. Set trainer.precision."
             )
+        bases = [job.test_base for job in self.finished if job.description["training"]]
+        keys = {key for base in bases for key in base if len({other[key] for other in bases if key in other}) > 1}
+        if unlike := sorted(key for key in keys if f"test.base.{key}" not in self.keys):
+            warnings.append(
+                "The rows of the grids do not compare, because the jobs were tested on different ranges. Run them as "
+                f"one sweep, or give them all the same {' and '.join(f'test.base.{key}' for key in unlike)}."
+            )
         return warnings
+
+    @property
+    def has_attack_on_another_defense(self) -> bool:
+        return any(job.attacked_defense and "saliuitl" not in job.settings["defense"]["_target_"] for job in self.jobs)
 
     @property
     def base_cell(self) -> str:
@@ -226,15 +268,26 @@ def read_sweeps(folders: Sequence[Path], task: str | None = "evaluate") -> Sweep
         if (found := sweep.jobs[0].settings["task"]) != task and task:
             raise InputError(f"{sweep.name} holds a run of task={found}, which has no records to report on.")
     if len(sweeps) == 1:
-        return sweeps[0]
+        return _with_public_values(sweeps[0])
     names = [sweep.name for sweep in sweeps]
     if len(set(names)) < len(names):
         names = [f"{name}-{number}" for number, name in enumerate(names, 1)]
     jobs = [replace(job, name=f"{name}/{job.name}") for name, s in zip(names, sweeps, strict=True) for job in s.jobs]
     typed = dict.fromkeys(key for job in jobs for key in job.planned["overrides"])
-    differing = [k for k in typed if not k.startswith(INCIDENTAL_KEYS) and len({job.value(k) for job in jobs}) > 1]
+    differing = [k for k in typed if not k.startswith(INCIDENTAL_KEYS) and len({job.typed(k) for job in jobs}) > 1]
     swept = [key for sweep in sweeps for key in sweep.keys]
-    return Sweep(" + ".join(names), list(dict.fromkeys(swept + differing)), jobs)
+    return _with_public_values(Sweep(" + ".join(names), list(dict.fromkeys(swept + differing)), jobs))
+
+
+def _with_public_values(sweep: Sweep) -> Sweep:
+    """Paths that end alike are numbered, so that they still tell their jobs apart."""
+    public: dict[tuple[str, str], str] = {}
+    for key in sweep.keys:
+        paths = [path for path in dict.fromkeys(job.typed(key) for job in sweep.jobs) if is_path(key, path)]
+        are_distinct = len({*map(last_part, paths)}) == len(paths)
+        public |= {(key, p): last_part(p) + ("" if are_distinct else f" ({n})") for n, p in enumerate(paths, 1)}
+    values = ({key: public.get((key, job.typed(key)), "") for key in sweep.keys} for job in sweep.jobs)
+    return replace(sweep, jobs=[replace(job, public_values=own) for job, own in zip(sweep.jobs, values, strict=True)])
 
 
 def _read_sweep(root: Path) -> Sweep:
@@ -245,14 +298,17 @@ def _read_sweep(root: Path) -> Sweep:
     plan = read_json(root / layout.PLAN)
     jobs = {number: _job(plan, number, {"state": "not run"}) for number in range(len(plan["jobs"]))}
     # Until its parts are joined a job has no results, and a part that failed says why.
-    for status, _ in sorted(_statuses(root / layout.PARTS, layout.PART_STATUS, plan), key=lambda s: "error" in s[0]):
+    parts = _statuses(root.glob(f"{layout.PARTS}/{plan['id']}/*/{layout.PART_STATUS}"), plan)
+    for status, _ in sorted(parts, key=lambda pair: "error" in pair[0]):
         jobs[status["job"]] = _job(plan, status["job"], status if "error" in status else {"state": "unfinished"})
-    for status, folder in _statuses(root, layout.STATUS, plan):
+    # Up to format 4, the plan does not name the jobs' folders.
+    planned = [root / job["folder"] / layout.STATUS for job in plan["jobs"] if "folder" in job]
+    for status, folder in _statuses(planned or root.rglob(layout.STATUS), plan):
         jobs[status["job"]] = _job(plan, status["job"], status, folder)
     return Sweep(root.name, plan["swept"], list(jobs.values()))
 
 
-def _statuses(root: Path, name: str, plan: dict[str, Any]) -> list[tuple[dict[str, Any], Path]]:
+def _statuses(paths: Iterable[Path], plan: dict[str, Any]) -> list[tuple[dict[str, Any], Path]]:
     """A folder that the user named may also hold other programs' status files, and those of an earlier sweep."""
-    found = [(read_json(path), path.parent) for path in root.rglob(name) if b'"sweep":' in path.read_bytes()[:64]]
-    return [(status, folder) for status, folder in found if status["sweep"] == plan["id"]]
+    found = [(read_json(path), path.parent) for path in paths if layout.is_our_json(path)]
+    return [(status, folder) for status, folder in found if status.get("sweep") == plan["id"]]

@@ -19,26 +19,30 @@ DEFENSE_RATES = {
 }
 
 
-def summary_table(sweep: Sweep) -> pd.DataFrame:
-    return joined(sweep, {job: job.summary for job in sweep.finished}, SUMMARY_COLUMNS).astype({"target": "Int64"})
+def summary_table(sweep: Sweep, *, public: bool = False) -> pd.DataFrame:
+    tables = {job: job.summary for job in sweep.finished}
+    return joined(sweep, tables, SUMMARY_COLUMNS, public=public).astype({"target": "Int64"})
 
 
-def pooled_table(sweep: Sweep) -> pd.DataFrame:
-    return joined(sweep, {job: job.pooled for job in sweep.finished}, POOLED_COLUMNS)
+def pooled_table(sweep: Sweep, *, public: bool = False) -> pd.DataFrame:
+    return joined(sweep, {job: job.pooled for job in sweep.finished}, POOLED_COLUMNS, public=public)
 
 
-def joined(sweep: Sweep, tables: dict[Job, pd.DataFrame], columns: list[str]) -> pd.DataFrame:
+def joined(sweep: Sweep, tables: dict[Job, pd.DataFrame], columns: list[str], *, public: bool = False) -> pd.DataFrame:
+    """A swept path stands as it was typed, unless the table is `public`."""
     keys = [key for key in sweep.keys if key not in ("attack", "defense", *columns)]
     parts = [
         table.assign(
             job=job.name,
             attack=job.settings["attack"]["name"],
             defense=sweep.defense_of(job),
-            **{key: job.value(key) for key in keys},
+            attack_against=job.attacked_defense,
+            **{key: job.value(key) if public else job.typed(key) for key in keys},
         )
         for job, table in tables.items()
     ]
-    header = ["job", *keys, "attack", "defense", *columns]
+    against = ["attack_against"] * sweep.has_attack_on_another_defense
+    header = ["job", *keys, "attack", *against, "defense", *columns]
     return pd.concat(parts, ignore_index=True)[header] if parts else pd.DataFrame(columns=header)
 
 
@@ -48,7 +52,6 @@ def write_tables(sweep: Sweep, folder: Path, others: dict[str, pd.DataFrame]) ->
     curves = joined(sweep, {job: job.tradeoff for job in sweep.defended}, TRADEOFF_COLUMNS)
     optional = {"location-groups.csv": location_groups(sweep), "tradeoff.csv": curves, **others}
     for name, table in optional.items():
-        (folder / name).unlink(missing_ok=True)
         if not table.empty:
             write_csv(table, folder / name)
 
@@ -110,7 +113,7 @@ def _defense_row(job: Job) -> dict[str, str]:
 
 def subject(sweep: Sweep) -> str:
     """What was attacked, and with which targets. A defense that every job shares is named, since no label shows it."""
-    victims = dict.fromkeys(job.description["victim"] for job in sweep.finished)
+    victims = dict.fromkeys(job.victim for job in sweep.finished)
     if not victims:
         return "no finished job"
     aims = []
@@ -124,6 +127,8 @@ def subject(sweep: Sweep) -> str:
     defenses = {job.settings["defense"]["name"] for job in sweep.finished}
     if sweep.defended and len(defenses) == 1:
         attacked += f" behind {defenses.pop()}"
+    if sweep.has_attack_on_another_defense:
+        targets += ", adaptive attack made against saliuitl"
     return f"{attacked}, {targets}"
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,11 +11,12 @@ import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from patchsweep import layout
+from patchsweep import layout, manifest
 from patchsweep.errors import InputError, first_line
 from patchsweep.hashing import digest
+from patchsweep.privacy import public_settings
 from patchsweep.report.figures import SavedFigure, grids
 from patchsweep.report.leaderboard import boards
 from patchsweep.report.plotting import STYLE, pages
@@ -25,6 +27,8 @@ from patchsweep.schema import Schema
 log = logging.getLogger(__name__)
 # The training curves that are also logged as a mean over a job's patches, with their titles.
 CURVES = {"loss": "Loss", "success": "Success in training", "gamma": "γ", "obtrusiveness": "Obtrusiveness"}
+PROJECT_NAME = re.compile(r"[^/\\#?%:]{1,128}")
+MOST_DELETED_RUNS = 20
 
 
 class LoggerSettings(Schema):
@@ -33,12 +37,22 @@ class LoggerSettings(Schema):
     entity: str | None
     timeout: Annotated[float, Field(ge=1)]
 
+    @field_validator("project")
+    @classmethod
+    def _check_project(cls, project: str) -> str:
+        if not PROJECT_NAME.fullmatch(project):
+            raise InputError(
+                f"W&B refuses logger.project={project}: it takes 1 to 128 characters, and none of / \\ # ? % :. "
+                "A team's name goes in logger.entity."
+            )
+        return project
+
     def check(self) -> None:
         if self.mode != "online":
             return
         wandb = import_wandb()
         try:
-            wandb.setup(wandb.Settings(silent=True))
+            wandb.setup(wandb.Settings(silent=True, mode="online"))
             logged_in = wandb.login(prompt=False, verify=False)
         except Exception as error:
             raise InputError(f"The W&B credentials are not valid ({first_line(error)}). Run `wandb login`.") from error
@@ -55,8 +69,9 @@ def log_job(logger: LoggerSettings, job: Job, folder: Path | None = None) -> boo
         for stage in [] if job.epochs is None else job.epochs.stage.unique():
             run.define_metric(f"{stage}/*", step_metric=f"{stage}/epoch")
         # A run that is taken up again has some of its steps already.
+        first_missing = run.step  # Read once, since each read asks the SDK's own process.
         for step, values in enumerate(_curves(job), 1):
-            if step >= run.step:
+            if step >= first_missing:
                 run.log(values, step=step, commit=True)
         if task == "evaluate":
             _log_results(wandb, run, job)
@@ -64,7 +79,12 @@ def log_job(logger: LoggerSettings, job: Job, folder: Path | None = None) -> boo
     task = job.settings["task"]
     if not (job.finished and (task == "evaluate" or job.epochs is not None)):
         return True
-    details = {"name": f"job-{job.name}", "job_type": task, "group": job.sweep_id, "config": job.settings}
+    details = {
+        "name": f"job-{job.name}",
+        "job_type": task,
+        "group": job.sweep_id,
+        "config": public_settings(job.settings),
+    }
     return _with_run(logger, folder or job.folder, digest(job.sweep_id, job.name), details, fill)
 
 
@@ -100,7 +120,7 @@ def log_sweep(logger: LoggerSettings, sweep: Sweep, figures: Sequence[SavedFigur
     shareable = [figure for figure in figures if not figure.shows_images]
 
     def fill(wandb: Any, run: Any) -> None:
-        tables = {"summary": summary_table(sweep), "pooled": pooled_table(sweep)}
+        tables = {"summary": summary_table(sweep, public=True), "pooled": pooled_table(sweep, public=True)}
         tables |= {board.measure.name: board.figures for board in boards(sweep)}
         run.log(
             {figure.path.stem: wandb.Image(str(figure.path), caption=figure.caption) for figure in shareable}
@@ -121,20 +141,23 @@ def _with_run(
         return True
     wandb, is_online = import_wandb(), logger.mode == "online"
     # Tables are staged as artifacts, by default in the home folder, away from the run that needs them.
-    os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = str(folder.absolute() / "wandb")
-    private = {"console": "off", "disable_git": True, "save_code": False, "x_disable_meta": True}
+    written = [folder / "wandb" / f"staged-{key[:16]}"]
+    os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = str(written[0].absolute())
+    private = {"host": "patchsweep", "console": "off", "disable_git": True, "save_code": False, "x_disable_meta": True}
     quiet = {"silent": True, "x_disable_stats": True, "x_save_requirements": False}
     # Without a limit, an outage would hold the job and its GPU for days.
     limits = {"init_timeout": logger.timeout, "finish_timeout": logger.timeout, "finish_timeout_raises": True}
     try:
         settings = wandb.Settings(**private, **quiet, **(limits if is_online else {}), symlink=False)
-        place = logger.model_dump(exclude={"timeout"}) | {"id": key[:16], "resume": "allow" if is_online else None}
+        place = logger.model_dump(exclude={"timeout"}) | {"resume": "allow" if is_online else None}
         try:
-            with wandb.init(**place, **details, dir=folder, settings=settings) as run:
+            with _started(wandb, key, **place, **details, dir=folder, settings=settings) as run:
+                written.append(folder / "wandb" / Path(run.dir).parent.name)
                 fill(wandb, run)
                 url = run.url if is_online else None
         finally:
             wandb.teardown()
+            manifest.adopt(folder, written)
     except Exception as error:  # The results are on disk, and must not be lost to a view of them.
         log.warning(
             "W&B logging failed: %s\nThe results are on disk, and task=dashboard uploads them.", first_line(error)
@@ -143,6 +166,17 @@ def _with_run(
     if url:
         log.info("W&B: %s", url)
     return True
+
+
+def _started(wandb: Any, key: str, **options: Any) -> Any:
+    """W&B never reuses a deleted run's id. The next one follows from `key` too, so a later upload finds it again."""
+    for attempt in range(MOST_DELETED_RUNS):
+        try:
+            return wandb.init(id=(digest(key, attempt) if attempt else key)[:16], **options)
+        except wandb.Error as error:
+            if "previously created and deleted" not in str(error):
+                raise
+    raise RuntimeError(f"This run has been deleted from W&B {MOST_DELETED_RUNS} times. Use another logger.project.")
 
 
 def import_wandb() -> Any:

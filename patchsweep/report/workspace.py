@@ -17,7 +17,7 @@ def save_workspace(logger: LoggerSettings) -> str | None:
     from wandb_workspaces.workspaces import Workspace
 
     try:
-        wandb.setup(wandb.Settings(silent=True))
+        wandb.setup(wandb.Settings(silent=True, mode="online"))
         entity = logger.entity or wandb.Api(timeout=round(logger.timeout)).default_entity
         workspace = Workspace(entity=entity, project=logger.project, name=VIEW)
         # The SDK has no public way to choose this, and would draw a new one at every save.

@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 from torchvision.transforms.functional import to_pil_image
 
-from patchsweep import layout
+from patchsweep import layout, manifest
 from patchsweep.attacks.base import Attack, Candidate, ImageAttack, Workbench
-from patchsweep.data.source import Splits, overlap_warnings
+from patchsweep.data.splits import Splits
 from patchsweep.defenses.base import Guard
 from patchsweep.defenses.none import NoDefense
 from patchsweep.errors import InputError
@@ -27,6 +27,7 @@ from patchsweep.evaluation.tuning import Tuned
 from patchsweep.files import write_json
 from patchsweep.hashing import digest
 from patchsweep.tasks.settings import Settings
+from patchsweep.victims.accuracy import check_accuracy
 from patchsweep.victims.base import Victim
 from patchsweep.victims.classes import Classes
 
@@ -73,6 +74,10 @@ class Evaluation:
         return replace(self, part=part)
 
     def run(self, folder: Path) -> None:
+        with manifest.publishing(folder) as draft:
+            self._tune_and_run(draft)
+
+    def _tune_and_run(self, folder: Path) -> None:
         defense, own = self.settings.defense, replace(self, targets=self.part or self.targets)
         guard = defense.guard(self.bench)
         if not self.settings.is_tuned:
@@ -94,7 +99,7 @@ class Evaluation:
             else self._run_universal(attack, guard, folder)
         )
         run["notes"] = run["notes"] + left_out_notes(self.bench, self.splits.test, self.targets)
-        run["warnings"] += guard.review() + (tuned.review() if tuned else []) + self._overlap()
+        run["warnings"] += guard.review() + (tuned.review() if tuned else [])
         run["warnings"] += self.settings.trainer.review()
         run["tuning"] = tuned and tuned.describe()
         write_json(folder / layout.DESCRIPTION, self._description(guard) | run)
@@ -154,12 +159,6 @@ class Evaluation:
     def _is_defended(self) -> bool:
         return not isinstance(self.settings.defense, NoDefense)
 
-    def _overlap(self) -> list[str]:
-        known = {"defense": self.settings.defense.known_images(), "victim": self.bench.victim.known_images}
-        if isinstance(self.settings.attack, Attack):
-            known["patch"] = self.settings.attack.known_images()
-        return overlap_warnings(self.splits.test, known)
-
     def _description(self, guard: Guard) -> dict[str, Any]:
         victim, test = self.bench.victim, self.splits.test
         parts = (self.splits.train, self.splits.validation, test)
@@ -172,7 +171,7 @@ class Evaluation:
             "defense": guard.describe() if self._is_defended else None,
             "training_images": len(self.splits.train),
             "test_images": len(test),
-            "test_photographs": len({example.source for example in test}),
+            "test_photographs": len({example.photograph for example in test}),
             "images": digest([[(e.identity, e.label) for e in part] for part in parts]),
             "device": self.settings.trainer.device,
             "precision": self.settings.trainer.arithmetic,
@@ -186,8 +185,12 @@ def _checked_universal(settings: Settings, attack: Attack) -> Evaluation:
     else:
         settings.test.check_fit(settings.support, attack.patch_shape())
     victim = settings.victim.load()
-    targets = _targets(settings, victim, attack.default_targets)
-    splits = settings.splits(victim, victim.classes.index, fitting=attack.is_fitted, known=attack.known_images())
+    # On boxes of any class, a given patch's own class plays no part.
+    is_aimless = settings.scenario.any_class and not attack.is_fitted
+    targets = _targets(settings, victim, (lambda _: []) if is_aimless else attack.default_targets)
+    splits = settings.splits(victim, victim.classes.index, fitting=attack.is_fitted)
+    check_accuracy(victim, splits, settings.victim.min_accuracy, settings.trainer.device)
+    splits = settings.tested(victim, splits)
     bench = settings.checked_bench(victim, splits)
     attack.check(bench, targets)
     check_some_have_boxes(bench, splits.test, targets)
@@ -200,13 +203,14 @@ def _checked_fixed(settings: Settings, attack: ImageAttack) -> Evaluation:
         raise InputError(f"attack={attack.name} is untargeted here. Leave target out, or choose a universal attack.")
     victim = settings.victim.load()
     targets = _targets(settings, victim, lambda _: []) if is_aimed else []
-    splits = settings.splits(victim, victim.classes.index, fitting=False, capped=False)
+    splits = settings.splits(victim, victim.classes.index, fitting=False)
+    check_accuracy(victim, splits, settings.victim.min_accuracy, settings.trainer.device)
     bench = settings.checked_bench(victim, splits)
     attack.check(bench)
     usable = attack.select(bench, splits.test)
     left_out = len(splits.test) - len(usable)
     notes = [f"Test images left out for having no attacked version: {left_out}."] if left_out else []
-    splits = replace(splits, test=usable[: settings.test.images], notes=splits.notes + notes)
+    splits = settings.tested(victim, replace(splits, test=usable, notes=splits.notes + notes))
     check_some_have_boxes(bench, splits.test, targets)
     return Evaluation(settings, bench, splits, targets)
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import pandas as pd
 
-from patchsweep import layout
+from patchsweep import layout, manifest
 from patchsweep.data.example import batches
-from patchsweep.data.source import Splits, overlap_warnings
+from patchsweep.data.splits import Splits, training_record
 from patchsweep.errors import InputError, some_of
 from patchsweep.evaluation.intervals import rates
 from patchsweep.files import make_folder, write_tensors
+from patchsweep.privacy import public_name
 from patchsweep.report.text import with_interval, write_csv
 from patchsweep.tasks.settings import Settings
 from patchsweep.victims.classes import Classes
@@ -37,6 +38,7 @@ class Finetune:
         # The classes are the folders' names, in the sorted order in which the training part meets them.
         indices: dict[str, int] = {}
         splits = settings.splits(victim, lambda folder: indices.setdefault(folder, len(indices)), fitting=True)
+        splits = settings.tested(victim, splits)
         _check_classes(list(indices), splits)
         with_head(victim, len(indices))
         make_folder(settings.store, "store")
@@ -53,15 +55,15 @@ class Finetune:
             checkpoint_seconds=trainer.checkpoint_seconds,
             show=trainer.enable_progress_bar,
         )
-        seen = {example.short_digest for example in self.splits.train + self.splits.validation} | victim.known_images
-        about = {"architecture": victim.source["name"], "classes": self.classes, "trained_on": sorted(seen)}
-        write_tensors(folder / layout.VICTIM, weights, about | {"preprocessing": asdict(victim.preprocessing)})
-        epochs.to_parquet(folder / layout.EPOCHS)
-
-        accuracy = self._test_accuracy(folder / layout.VICTIM)
+        about: dict[str, Any] = {"architecture": public_name(victim.source["name"]), "classes": self.classes}
+        about |= training_record(self.splits.train + self.splits.validation, victim.known_images)
+        with manifest.publishing(folder) as draft:
+            write_tensors(draft / layout.VICTIM, weights, about | {"preprocessing": asdict(victim.preprocessing)})
+            epochs.to_parquet(draft / layout.EPOCHS)
+            accuracy = self._test_accuracy(draft / layout.VICTIM)
+            write_csv(accuracy, draft / layout.ACCURACY)
         usage = shlex.join([f"victim.name={victim.source['name']}", f"victim.checkpoint={folder / layout.VICTIM}"])
-        write_csv(accuracy, folder / "accuracy.csv")
-        warnings = overlap_warnings(self.splits.test, {"victim": victim.known_images})
+        warnings = []
         if epochs.stage[epochs.validation_loss.idxmin()] != settings.finetune.mode:
             warnings.append("No epoch beat the new head alone, which was kept. Lower finetune.learning_rate.")
         print(*self.splits.notes, *(f"Warning. {warning}" for warning in warnings), sep="\n")
@@ -70,10 +72,11 @@ class Finetune:
 
     def _test_accuracy(self, checkpoint: Path) -> pd.DataFrame:
         """Of the saved file, loaded as a later command will load it."""
-        tuned = self.settings.victim.model_copy(update={"checkpoint": checkpoint, "class_names": None}).load()
+        saved = {"checkpoint": checkpoint, "checkpoint_key": None, "class_names": None, "mean": None, "std": None}
+        tuned = self.settings.victim.model_copy(update=saved).load()
         tuned.to(self.settings.trainer.device)
         rows = [
-            {"part": "test", "source": example.source, "eligible": True, "success": example.label == prediction}
+            {"part": "test", "source": example.photograph, "eligible": True, "success": example.label == prediction}
             for batch, images in batches(self.splits.test, tuned.preprocessing)
             for example, prediction in zip(batch, map(int, tuned.predict(images.to(tuned.device))), strict=True)
         ]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from patchsweep import layout
+from patchsweep import layout, manifest
 from patchsweep.errors import InputError, first_line
 from patchsweep.files import read_json, write_json
 
@@ -47,7 +47,14 @@ class Status:
     def write(self, state: str, **details: object) -> None:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         where = {"host": socket.gethostname(), "visible_gpus": gpus, "threads": torch.get_num_threads()}
-        write_json(self.path, {"sweep": self.sweep, "job": self.job, "state": state} | where | details)
+        with manifest.publishing(self.path.parent) as draft:
+            write_json(draft / self.path.name, {"sweep": self.sweep, "job": self.job, "state": state} | where | details)
+
+
+def clear_results(folder: Path) -> None:
+    """Delete what a job wrote, except its status. A single run keeps its plan in the same folder."""
+    kept = (layout.PLAN, layout.STATUS, layout.PART_STATUS)
+    manifest.remove(folder, manifest.own_files(folder, lambda name: name not in kept, reserved=False))
 
 
 def run_job(work: Callable[[Path], None], status: Status, most_deaths: int | None = None) -> bool:
@@ -59,8 +66,7 @@ def run_job(work: Callable[[Path], None], status: Status, most_deaths: int | Non
     folder.mkdir(parents=True, exist_ok=True)
     # A launcher may start a job again while the first is still at work, or after it has finished.
     with FileLock(folder / layout.LOCK):
-        if (earlier := status.read()).get("job", status.job) != status.job:
-            raise InputError(f"Two jobs have the folder {folder}. Make hydra.sweep.subdir differ for every job.")
+        earlier = status.read()
         if earlier.get("state") == "finished" or status.is_superseded:
             return False
         started, deaths = time.monotonic(), earlier.get("deaths", 0) + (earlier.get("state") == "running")
@@ -69,7 +75,7 @@ def run_job(work: Callable[[Path], None], status: Status, most_deaths: int | Non
             status.write(state, seconds=round(time.monotonic() - started, 1), deaths=deaths, **details)
 
         record("running")
-        layout.clear_job(folder)
+        clear_results(folder)
         try:
             if deaths == most_deaths:
                 raise RuntimeError(f"The job was killed {deaths} times, perhaps for want of memory.")
@@ -81,5 +87,8 @@ def run_job(work: Callable[[Path], None], status: Status, most_deaths: int | Non
         except (KeyboardInterrupt, SystemExit):
             record("interrupted")
             raise
+        if status.is_superseded:
+            clear_results(folder)
+            return False
         record("finished")
         return True

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from patchsweep import layout
+from patchsweep import layout, manifest
 from patchsweep.evaluation.records import write_records
 from patchsweep.files import read_json, write_json
 
@@ -18,6 +18,11 @@ GATHERED = ("targets", "notes", "warnings")
 
 
 def join_parts(parts: Sequence[Path], folder: Path) -> None:
+    with manifest.publishing(folder) as draft:
+        _join(parts, draft)
+
+
+def _join(parts: Sequence[Path], folder: Path) -> None:
     """The examples, the timings and the fitted defense are the first part's."""
     first, *others = descriptions = [read_json(part / layout.DESCRIPTION) for part in parts]
     if differing := [key for key in AGREED if any(other[key] != first[key] for other in others)]:
@@ -25,7 +30,7 @@ def join_parts(parts: Sequence[Path], folder: Path) -> None:
             f"The job's parts differ in {', '.join(differing)}, so files or hardware changed between them. "
             "Run the command again; on mixed GPUs, set a trainer.precision that all of them have."
         )
-    for name in (layout.DETECTOR, layout.EPOCHS, layout.COSTS):
+    for name in (layout.DETECTOR, layout.victim_note(layout.DETECTOR), layout.EPOCHS, layout.COSTS):
         if (parts[0] / name).exists():
             shutil.copyfile(parts[0] / name, folder / name)
     shutil.copytree(parts[0] / layout.EXAMPLES, folder / layout.EXAMPLES, dirs_exist_ok=True)

@@ -1,8 +1,10 @@
 """`task=report`, which is also how every sweep ends."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from patchsweep import layout, manifest
 from patchsweep.errors import InputError
 from patchsweep.report.cost import cost_table
 from patchsweep.report.figures import save_figures
@@ -39,9 +41,10 @@ class ReportTask(Schema):
 
 def publish(sweep: Sweep, folder: Path, logger: LoggerSettings) -> None:
     """Write the tables, figures and page into `folder`, print the headline table, and tell W&B."""
-    write_tables(sweep, folder, {"stealth.csv": stealth_table(sweep), "cost.csv": cost_table(sweep)})
-    write_boards(sweep, folder)
-    figures = save_figures(sweep, folder)
-    page = write_page(sweep, figures, folder)
-    print(f"\n{terminal_text(sweep)}\n\n{boards_text(sweep)}Report: {page}", flush=True)
-    log_sweep(logger, sweep, figures, folder)
+    with manifest.publishing(folder) as draft:
+        write_tables(sweep, draft, {"stealth.csv": stealth_table(sweep), "cost.csv": cost_table(sweep)})
+        write_boards(sweep, draft)
+        figures = save_figures(sweep, draft)
+        write_page(sweep, figures, draft)
+    print(f"\n{terminal_text(sweep)}\n\n{boards_text(sweep)}Report: {folder / layout.PAGE}", flush=True)
+    log_sweep(logger, sweep, [replace(figure, path=folder / figure.path.name) for figure in figures], folder)

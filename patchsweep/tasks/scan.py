@@ -1,19 +1,26 @@
 """`task=scan`: the victim's and the defense's answers for every image of a folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from patchsweep import layout, manifest
 from patchsweep.attacks.base import Workbench
 from patchsweep.data.example import Example, batches
-from patchsweep.data.listing import every_image
+from patchsweep.data.listing import checked_examples
 from patchsweep.data.sample import SampleData
-from patchsweep.data.source import Splits, overlap_warnings
+from patchsweep.data.splits import Splits, known_photographs
+from patchsweep.data.walk import find_pictures
+from patchsweep.defenses.base import Guard
 from patchsweep.defenses.none import NoDefense
 from patchsweep.errors import InputError
 from patchsweep.progress import progress_bar
-from patchsweep.report.scan import ScanFiles
+from patchsweep.report.scan import Finding, ScanFiles
 from patchsweep.tasks.settings import Settings
+
+VIEWS_TOGETHER = 16
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Scan:
     settings: Settings
     bench: Workbench
     examples: list[Example]
+    passed_over: dict[str, str]
     notes: list[str]
 
     @staticmethod
@@ -38,25 +46,54 @@ class Scan:
         settings.check_defense_suits_victim()
         victim = settings.victim.load()
         # The whole folder, whatever the data set's layout: a screen must not pass over files.
-        examples = every_image(data.test_root, victim.image_size)
-        splits = data.clean_images(settings.seed, victim.image_size) if is_fitted else Splits()
-        splits.check_unseen(examples)
-        return Scan(settings, settings.checked_bench(victim, splits), examples, splits.notes)
+        found = find_pictures(data.test_root)
+        listed = checked_examples(data.test_root, found.pictures, data.bit_depth)
+        examples = [example.kept_if_sized(victim.image_size) for example in listed]
+        splits = (
+            data.kept_from(data.clean_images(settings.seed, victim.image_size), examples) if is_fitted else Splits()
+        )
+        return Scan(settings, settings.checked_bench(victim, splits), examples, found.passed_over, splits.notes)
 
     def run(self, folder: Path) -> None:
+        with manifest.publishing(folder) as draft:
+            text = self._scan(draft)
+        print(f"{text}\n\nTable: {folder / layout.SCAN}\nReport: {folder / layout.PAGE}")
+
+    def _scan(self, folder: Path) -> str:
         guard = self.settings.defense.guard(self.bench)
         guard.export(folder)
         scanned = ScanFiles(folder, self.bench.victim, is_defended=not isinstance(self.settings.defense, NoDefense))
         victim, trainer = self.bench.victim.to(self.settings.trainer.device), self.settings.trainer
         with progress_bar("Scanning", len(self.examples), "image", show=trainer.enable_progress_bar) as bar:
             for batch, images in batches(self.examples, victim.preprocessing, self.settings.test_batch_size(victim)):
-                scanned.add(batch, images, guard.judge(images.to(victim.device)))
+                verdict = guard.judge(images.to(victim.device))
+                for index, (example, image) in enumerate(zip(batch, images, strict=True)):
+                    scanned.add(example, self._whole_picture(guard, example, Finding.of(image, verdict, index)))
                 bar.update(len(batch))
-        warnings = guard.review() + overlap_warnings(self.examples, {"defense": self.settings.defense.known_images()})
+        warnings = guard.review()
+        if seen := known_photographs(self.examples, self.settings.defense.known_images()):
+            warnings.append(f"The defense was trained on {len(seen)} of these images, so their verdicts prove nothing.")
         notes = self.notes + ([summary] if (summary := guard.describe().get("summary")) else [])
         if len((defense := self.settings.defense).candidates) > 1:
             notes.append(
                 f"A scan has no attacks to tune on, so defense.{defense.dial} is the usual {defense.candidates[0]:g}. "
                 "The report of a sweep on such images gives the value to set."
             )
-        print(scanned.write(notes, warnings))
+        return scanned.write(self.passed_over, notes, warnings)
+
+    def _whole_picture(self, guard: Guard, example: Example, central: Finding) -> Finding:
+        """Screen what the victim's crop leaves out too. The answers stay those for its crop."""
+        victim = self.bench.victim
+        if central.score is None or not len(tiles := example.tiles(victim.preprocessing.tiles)):
+            return central
+        views = torch.cat([central.image[None], tiles])
+        parts = (guard.screen(part.to(victim.device)) for part in views.split(VIEWS_TOGETHER))
+        scores, flags = map(torch.cat, zip(*parts, strict=True))
+        whole = replace(central, score=float(scores.max()), flagged=bool(flags.any()))
+        if flags[0]:
+            return whole
+        whole = replace(whole, recovered=central.prediction, mask=None)
+        if not whole.flagged:
+            return whole
+        shown = views[int(scores.argmax())]
+        return replace(whole, image=shown, mask=Finding.of(shown, guard.judge(shown[None].to(victim.device)), 0).mask)

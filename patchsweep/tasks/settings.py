@@ -1,6 +1,6 @@
 """The whole typed configuration of a job."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, Self
 
@@ -10,9 +10,11 @@ from patchsweep.attacks.base import Attack, ImageAttack, Workbench, usual_bound
 from patchsweep.attacks.targets import Targets
 from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.data.listing import ClassLookup
-from patchsweep.data.source import DataSource, Splits
+from patchsweep.data.source import DataSource
+from patchsweep.data.splits import Splits
 from patchsweep.defenses.base import Defense
 from patchsweep.defenses.none import NoDefense
+from patchsweep.devices import halvings
 from patchsweep.errors import InputError
 from patchsweep.evaluation.grid import Grid
 from patchsweep.evaluation.tuning import Tuning
@@ -91,7 +93,8 @@ class Settings(Schema):
     def test_batch_size(self, victim: Victim) -> int:
         # A defense works image by image, and needs memory of its own.
         fills_gpu = self.trainer.device == "cuda" and isinstance(self.defense, NoDefense)
-        return self.test.batch_size or (self.trainer.images_at_once(victim) if fills_gpu else TEST_BATCH_SIZE)
+        usual = self.trainer.images_at_once(victim) if fills_gpu else max(1, TEST_BATCH_SIZE >> halvings.get())
+        return self.test.batch_size or usual
 
     def check_defense_suits_victim(self) -> None:
         name = self.defense.name
@@ -122,25 +125,24 @@ class Settings(Schema):
         ):
             raise InputError("scenario=triangle cuts a square patch in half. Set attack.shape=square.")
 
-    def splits(
-        self,
-        victim: Victim,
-        lookup: ClassLookup,
-        *,
-        fitting: bool,
-        known: Set[str] = frozenset(),
-        capped: bool = True,
-    ) -> Splits:
-        """The job's images. `known` adds to the photographs that the test split must leave out."""
+    def splits(self, victim: Victim, lookup: ClassLookup, *, fitting: bool) -> Splits:
+        """Return the data set's images, with its whole test split."""
         # A detector is judged by its own clean boxes, so folders' names are no labels.
-        splits = (self.data.unlabelled() if victim.finds_boxes else self.data).splits(
-            self.seed,
-            lookup,
-            test_images=self.test.images if capped else None,
-            fitting=fitting or self.defense.is_fitted or self.is_tuned,
-            known=known | self.defense.known_images() | victim.known_images,
+        return (
+            (self.data.unlabelled() if victim.finds_boxes else self.data)
+            .splits(
+                self.seed,
+                lookup,
+                test_images=self.test.images,
+                fitting=fitting or self.defense.is_fitted or self.is_tuned,
+            )
+            .kept_if_sized(victim.image_size)
         )
-        return splits.kept_if_sized(victim.image_size)
+
+    def tested(self, victim: Victim, splits: Splits) -> Splits:
+        """Keep up to `test.images` test images, and none that the given patch, defense or victim was trained on."""
+        of_patch = self.attack.known_images() if isinstance(self.attack, Attack) else set()
+        return splits.tested_on(self.test.images, of_patch | self.defense.known_images() | victim.known_images)
 
     def checked_bench(self, victim: Victim, splits: Splits) -> Workbench:
         """A workbench that suits the defense."""

@@ -1,13 +1,13 @@
 """`task=train_detector`: fit Saliuitl's detector alone, and save it."""
 
 import shlex
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from patchsweep import layout
+from patchsweep import layout, manifest
 from patchsweep.attacks.base import Workbench
-from patchsweep.data.listing import every_image
 from patchsweep.defenses.saliuitl.defense import Saliuitl
 from patchsweep.errors import InputError
 from patchsweep.tasks.settings import Settings
@@ -29,11 +29,13 @@ class TrainDetector:
         victim = settings.victim.load()
         splits = settings.data.clean_images(settings.seed, victim.image_size)
         if settings.data.test_root:
-            splits.check_unseen(every_image(settings.data.tested_in(settings.data.test_root), victim.image_size))
+            data = settings.data.unlabelled()
+            splits = data.kept_from(splits, data.read_test_root(settings.seed, int, sys.maxsize).examples)
         return TrainDetector(settings, settings.defense, settings.checked_bench(victim, splits), splits.notes)
 
     def run(self, folder: Path) -> None:
         guard = self.defense.guard(self.bench)
-        guard.export(folder)
+        with manifest.publishing(folder) as draft:
+            guard.export(draft)
         print(*self.notes, guard.describe()["summary"], *(f"Warning. {w}" for w in guard.review()), sep="\n")
         print(f"Use it with: defense=saliuitl {shlex.quote(f'defense.path={folder / layout.DETECTOR}')}")

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from patchsweep.devices import bytes_kept_for_gradient, cuda_arithmetic
+from patchsweep.devices import bytes_kept_for_gradient, float32_arithmetic
 from patchsweep.errors import InputError
 from patchsweep.hashing import digest
 from patchsweep.schema import Schema
@@ -24,6 +25,10 @@ from patchsweep.victims.preprocessing import Preprocessing
 
 # One answer per image, on the CPU: (N,) class indices, or N tensors of boxes.
 Answers = Tensor | Sequence[Tensor]
+UNMASK = (
+    "Take rounding, no_grad, inference_mode and detach out of its forward (x + (x.round() - x).detach() rounds and "
+    "keeps the gradient), or test given patches with attack=file."
+)
 
 
 class Victim(nn.Module, ABC):
@@ -31,6 +36,8 @@ class Victim(nn.Module, ABC):
 
     finds_boxes: ClassVar[bool]
     usual_target: ClassVar[str]
+    # Whether the mean and the std came with the weights, and so cannot be a wrong guess.
+    has_own_normalisation = False
     mean: Tensor
     std: Tensor
 
@@ -44,7 +51,7 @@ class Victim(nn.Module, ABC):
         source: dict[str, Any] | None = None,
         known_images: Set[str] = frozenset(),
     ) -> None:
-        """`source` holds the settings that load it again; `known_images`, short digests of its training photographs."""
+        """`source` holds the settings that load it again; `known_images` marks its training photographs."""
         super().__init__()
         self.name, self.preprocessing, self.classes = name, preprocessing, classes
         self.source, self.known_images = source, known_images
@@ -104,7 +111,7 @@ class Victim(nn.Module, ABC):
 
     def outputs(self, images: Tensor, *, unprepared: bool = False) -> Any:
         """The forward pass that results are judged by: float32, with no gradient."""
-        with torch.no_grad(), cuda_arithmetic():
+        with torch.no_grad(), float32_arithmetic():
             outputs = self(images, unprepared=unprepared)
         # NaN would turn into a class, or into no box.
         if not all(tensor.isfinite().all() for tensor in tensors_of(outputs)):
@@ -136,17 +143,26 @@ class Victim(nn.Module, ABC):
         # The floor is for rendering, and for a victim that has no gradient to measure by.
         return max(two - one, 64 * self.probe().nbytes)
 
+    def input_gradient(self, images: Tensor) -> Tensor:
+        """Return the gradient of a fixed random mixture of the scores, which is zero only if all of theirs are."""
+        with torch.enable_grad(), float32_arithmetic():
+            scores = tensors_of(self(images := images.clone().requires_grad_()))[-1]
+            if not scores.requires_grad:
+                return torch.zeros_like(images)
+            mixture = torch.randn(scores.shape, generator=torch.Generator().manual_seed(0)).to(scores)
+            return torch.autograd.grad((scores * mixture).sum(), images, materialize_grads=True)[0]
+
     @cached_property
     def has_gradient(self) -> bool:
-        with torch.enable_grad():
-            return tensors_of(self(self.probe().requires_grad_()))[-1].requires_grad
+        # A dark and a bright probe too, since one image may saturate the scores.
+        probes = (self.probe(), self.probe() / 8, 1 - self.probe() / 8)
+        return any(self.input_gradient(probe).any() for probe in probes)
 
     def check_gradient(self) -> None:
         """Without one, a patch would learn from its penalties alone, and the victim would pass for robust."""
         if not self.has_gradient:
             raise InputError(
-                f"The scores of {self.name} have no gradient, so no patch can be made against it. Take no_grad, "
-                "inference_mode and detach out of its forward, or test given patches with attack=file."
+                f"The scores of {self.name} have no gradient, so no patch can be made against it. {UNMASK}"
             )
 
     def add_response_to_fingerprint(self) -> None:
@@ -163,6 +179,8 @@ class VictimSource(Schema):
 
     finds_boxes: ClassVar[bool] = False
     takes_bfloat16: ClassVar[bool] = True
+
+    min_accuracy: Annotated[float, Field(ge=0, le=1)] | None = None
 
     @abstractmethod
     def load(self) -> Victim: ...

@@ -1,57 +1,208 @@
-"""Reading a user's own weights into a timm architecture."""
+"""Loading a user's own weights into a timm architecture, so that every tensor of their model is accounted for."""
 
+import logging
+import re
+import sys
+from collections import Counter
+from collections.abc import Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import timm
-from timm.models import load_state_dict, split_model_name_tag
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from patchsweep.errors import InputError, some_of
+from patchsweep.errors import InputError, first_line, some_of
+from patchsweep.victims.checkpoint_file import named_tensors, read_checkpoint, recorded_classes
+
+log = logging.getLogger(__name__)
+Weights = dict[str, Tensor]
+# The parts of a name that mark the state of a training run, which is no part of the model.
+TRAINING_STATE = re.compile(
+    r"optim\w*|opt|(\w+_)?(optimizer|scheduler|scaler|criterion|loss|rng)(e?s)?(_\w+)?|loops|callbacks|history|metrics"
+    r"|hyper_parameters|n_averaged|num_updates|initted|decay|step"
+)
+AVERAGED = re.compile(r"(?<![a-z])ema(?![a-z])")
+STATISTIC = re.compile(r"(?:.*[._])?(?<!running_)(mean|std)")
+# ITU-R 601's weights, by which Pillow and torchvision turn colours to grey.
+LUMA = (0.299, 0.587, 0.114)
 
 
-def model_from_checkpoint(name: str, path: Path, made_from: str | None = None) -> nn.Module:
-    """The architecture `name` with every weight from `path`, and as many classes as the file's head has."""
-    if made_from and split_model_name_tag(made_from)[0] != split_model_name_tag(name)[0]:
-        raise InputError(f"victim.checkpoint={path} does not match {name}. Add victim.name={made_from}.")
-    weights = _read(path)
-    model = timm.create_model(name)
-    weights = _without_wrapper(weights, next(iter(model.state_dict())))
-    heads = model.pretrained_cfg["classifier"]  # type: ignore[index]
-    head = weights.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
-    if head is not None and len(head) != model.num_classes:
-        model = timm.create_model(name, num_classes=len(head))
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Any
+    normalisation: dict[str, tuple[float, ...]]  # The mean and the std, if the file stores them.
+    classes: Any
+    is_grey: bool
 
-    needed = {key: value.shape for key, value in model.state_dict().items()}
-    given = {key: value.shape for key, value in weights.items()}
-    wrong = [key for key in needed | given if needed.get(key) != given.get(key) and "num_batches_tracked" not in key]
-    if wrong:
-        raise InputError(
-            f"victim.checkpoint={path} does not match {name}: {some_of(wrong, 3)} are missing, extra or of another "
-            "shape. Set victim.name to the architecture that it was trained with."
-        )
+
+def load_checkpoint(name: str, path: Path, key: str | None, image_size: tuple[int, int] | None) -> Checkpoint:
+    """Build the architecture `name` with the file's weights, classes and input channels. `key` picks a network."""
+    content, model = read_checkpoint(path), _create(name, image_size)
+    try:
+        tensors = dict(named_tensors(content))
+        # Beside a state dict, and not in it, a single number is a score or a counter.
+        if any(isinstance(content.get(_top(tensor)), Mapping) for tensor in tensors):
+            tensors = {n: value for n, value in tensors.items() if "." in n or value.ndim or _is_statistic(n, value)}
+        prefix, weights, others = _network(tensors, model.state_dict().keys(), key)
+        normalisation = _take_normalisation(weights, others)
+        weights = _in_timms_layout(weights, model)
+        model, is_grey = _fitted_to(weights, model, name, image_size)
+        if left_over := [other for other in others if not _is_training_state(other)]:
+            raise InputError(
+                f"holds {some_of(left_over, 4)} beside the weights of {name}, so that architecture alone is not your "
+                f"model. If they play no part in its predictions, add victim.checkpoint_key={prefix.rstrip('.')}"
+            )
+        _check_match(weights, model, name)
+    except InputError as error:
+        raise InputError(f"victim.checkpoint={path} {error}") from error
+    if others:
+        log.info("The checkpoint's training state is not loaded: %s", some_of(sorted({*map(_top, others)})))
     model.load_state_dict(weights, strict=False)
+    return Checkpoint(model, normalisation, recorded_classes(content), is_grey)
+
+
+def _create(name: str, image_size: tuple[int, int] | None, **options: Any) -> Any:
+    try:
+        model: Any = timm.create_model(name, **options)
+        if image_size and model.pretrained_cfg.get("fixed_input_size"):
+            return timm.create_model(name, img_size=image_size, **options)
+    except Exception as error:  # Each architecture checks its arguments in its own way, and a hub name needs the hub.
+        raise InputError(f"timm cannot build {name} ({first_line(error)[:160]}). Check victim.input_size.") from error
     return model
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise InputError(f"victim.checkpoint={path} is not a file. Give the path of a state dict or safetensors file.")
-    try:
-        content = load_state_dict(str(path), use_ema=False, weights_only=True)
-    except Exception as error:  # A damaged or foreign file fails in ways that differ by format.
+def _is_training_state(name: str) -> bool:
+    return any(map(TRAINING_STATE.fullmatch, name.split(".")))
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _network(tensors: Weights, needed: Set[str], key: str | None) -> tuple[str, Weights, Weights]:
+    """Return the network's prefix, its weights without that, and the tensors that belong to no copy of it."""
+    if key:
+        inside = {name: value for name, value in tensors.items() if name.startswith(f"{key}.")}
+        if not inside:
+            choices = [prefix.rstrip(".") for prefix in _prefixes(tensors, needed)]
+            raise InputError(
+                f"has nothing under victim.checkpoint_key={key}. It has {some_of(choices) or 'no network'}."
+            )
+        # A normalising layer applies to whichever network is chosen.
+        tensors = inside | {name: value for name, value in tensors.items() if _is_statistic(name, value)}
+    if not (prefixes := _prefixes(tensors, needed)):
+        raise InputError("holds no weights. Save it with torch.save(model.state_dict(), path).")
+    [chosen, *rivals] = [prefix for prefix in prefixes if AVERAGED.search(prefix.lower())] or prefixes
+    if rivals:
         raise InputError(
-            f"victim.checkpoint={path} is damaged, or holds more than tensors and plain values. "
-            "Save it with torch.save(model.state_dict(), path) or as safetensors."
-        ) from error
-    content = content.get("model_state_dict", content)
-    return {key: value for key, value in content.items() if isinstance(value, Tensor)}
+            f"does not match one network, but holds several: {some_of(prefix.rstrip('.') for prefix in prefixes)}. "
+            "Choose one with victim.checkpoint_key=."
+        )
+    if len(prefixes) > 1:
+        log.info("The checkpoint's averaged weights are used: %s (victim.checkpoint_key)", chosen.rstrip("."))
+
+    def owner(name: str) -> str | None:
+        return max((prefix for prefix in prefixes if name.startswith(prefix)), key=len, default=None)
+
+    weights = {name.removeprefix(chosen): value for name, value in tensors.items() if owner(name) == chosen}
+    others = {name: value for name, value in tensors.items() if owner(name) is None}
+    for name in [name for name in weights if name not in needed and _is_training_state(name)]:
+        others[name] = weights.pop(name)
+    return chosen, weights, others
 
 
-def _without_wrapper(weights: dict[str, Tensor], first_key: str) -> dict[str, Tensor]:
-    """Drop the attribute name, such as `model.`, under which a LightningModule held the network."""
-    prefixes = [key.removesuffix(first_key) for key in weights if key == first_key or key.endswith(f".{first_key}")]
-    shortest = min(prefixes, key=len, default="")
-    # Two networks side by side (a teacher and its student, say) are left to be refused, not picked from.
-    if not all(prefix.startswith(shortest) for prefix in prefixes):
+def _prefixes(tensors: Weights, needed: Set[str]) -> list[str]:
+    """Return the prefix of each copy of the network, such as `state_dict.model.`."""
+    starts = ((name, match.end()) for name in tensors for match in re.finditer(r"^|\.", name))
+    votes = Counter(name[:start] for name, start in starts if name[start:] in needed)
+    if found := [prefix for prefix, count in votes.items() if 2 * count > len(needed)]:
+        return found
+    # In another library's layout, a copy is known only by the dictionary that holds it.
+    names = [name for name, value in tensors.items() if not (_is_training_state(name) or _is_statistic(name, value))]
+    averaged = [name for name in names if AVERAGED.search(_top(name).lower())]
+    copies = [copy for copy in (averaged, sorted(set(names) - set(averaged))) if copy]
+    return [*map(_shared_prefix, copies)]
+
+
+def _shared_prefix(names: list[str]) -> str:
+    steps = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return "".join(f"{step[0]}." for step in takewhile(lambda step: len(set(step)) == 1, steps))
+
+
+def _is_statistic(name: str, value: Tensor) -> bool:
+    return value.numel() in (1, 3) and STATISTIC.fullmatch(name) is not None and not _is_training_state(name)
+
+
+def _take_normalisation(*parts: Weights) -> dict[str, tuple[float, ...]]:
+    """Remove the mean and the std of a normalising layer from `parts`, and return them for images in [0, 1]."""
+    places = [(part, name) for part in parts for name, value in part.items() if _is_statistic(name, value)]
+    found: dict[str, set[tuple[float, ...]]] = {"mean": set(), "std": set()}
+    for part, name in places:
+        found["std" if name.endswith("std") else "mean"].add(tuple(part[name].flatten().expand(3).tolist()))
+    if any(len(values) != 1 for values in found.values()):
+        return {}  # What is not understood stays, and is refused by name.
+    for part, name in places:
+        del part[name]
+    [mean], [std] = found.values()
+    scale = 255 if max(*mean, *std) > 2 else 1
+    return {key: tuple(round(value / scale, 6) for value in values) for key, values in (("mean", mean), ("std", std))}
+
+
+def _in_timms_layout(weights: Weights, model: Any) -> Weights:
+    """Apply the conversion that timm has for the architecture, unless it would drop or resample a tensor."""
+    convert = getattr(sys.modules[type(model).__module__], "checkpoint_filter_fn", None)
+    if convert is None or weights.keys() <= model.state_dict().keys():
         return weights
-    return {key.removeprefix(shortest): value for key, value in weights.items() if key.startswith(shortest)}
+    # The model computes these itself, and so keeps them out of its own state dict.
+    derived = {name.rpartition(".")[2] for name, _ in model.named_buffers() if name not in model.state_dict()}
+
+    def size(tensors: Mapping[str, Tensor]) -> int:
+        return sum(value.numel() for name, value in tensors.items() if name.rpartition(".")[2] not in derived)
+
+    with suppress(Exception):  # A conversion fails in its own way on weights that it was not written for.
+        converted = dict(convert(dict(weights), model))
+        if size(converted) == size(weights):
+            return converted
+    return weights
+
+
+def _fitted_to(weights: Weights, model: Any, name: str, image_size: tuple[int, int] | None) -> tuple[Any, bool]:
+    """Return a model with as many classes as the weights have, and whether they were trained on one channel.
+
+    Such weights are spread over the three colours, which gives the same outputs as turning the image grey.
+    """
+    heads, stems = (model.pretrained_cfg.get(part) or "" for part in ("classifier", "first_conv"))
+    head = weights.get(f"{heads if isinstance(heads, str) else heads[0]}.weight")
+    if head is not None and len(head) != model.num_classes:
+        model = _create(name, image_size, num_classes=len(head))
+    kernels = [key for stem in ([stems] if isinstance(stems, str) else stems) if (key := f"{stem}.weight") in weights]
+    channels = {weights[key].shape[1] for key in kernels if weights[key].ndim == 4}
+    if channels - {1, 3}:
+        raise InputError(f"takes images of {max(channels)} channels. Only grey and RGB victims can be tested.")
+    for key in kernels if channels == {1} else []:
+        weights[key] = weights[key].float() * torch.tensor(LUMA).view(1, 3, 1, 1)
+    return model, channels == {1}
+
+
+def _check_match(weights: Weights, model: Any, name: str) -> None:
+    needed, given = (
+        {key: value.shape for key, value in state.items() if "num_batches_tracked" not in key}
+        for state in (model.state_dict(), weights)
+    )
+    extra, missing = [key for key in given if key not in needed], [key for key in needed if key not in given]
+    reshaped = [key for key in needed if given.get(key, needed[key]) != needed[key]]
+    if not (extra or missing or reshaped):
+        return
+    if len(extra + missing + reshaped) > len(needed) / 4:
+        advice = "Set victim.name to the architecture that it was trained with."
+    elif model.pretrained_cfg.get("fixed_input_size") and any(re.search("pos|token", key) for key in reshaped):
+        advice = "It was trained on images of another size: set victim.input_size to that."
+    else:
+        advice = "If your model has layers of its own, load it as a victim of your own (docs/extending.md)."
+    lists = {"extra": extra, "missing": missing, "of another shape": reshaped}
+    problems = "; ".join(f"{kind}: {some_of(keys, 3)}" for kind, keys in lists.items() if keys)
+    raise InputError(f"does not match {name} ({problems}). {advice}")

@@ -1,12 +1,16 @@
 """`victim=detr`: DETR (Carion et al., 2020), through the transformers library."""
 
 from functools import lru_cache
+from pathlib import Path
 
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
 from patchsweep.devices import sent
+from patchsweep.errors import InputError
+from patchsweep.files import modified
+from patchsweep.schema import UserPath
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.hub import pretrained
 from patchsweep.victims.object_detector import DetectorSource, ObjectDetector
@@ -18,9 +22,10 @@ class DetrVictim(DetectorSource):
 
     name: str
     input_size: Size
+    class_names: UserPath | None = None
 
     def load(self) -> ObjectDetector:
-        return _load(self)
+        return _load(self, modified(self.class_names))
 
 
 class _Proposing(nn.Module):
@@ -37,9 +42,26 @@ class _Proposing(nn.Module):
 
 
 @lru_cache(maxsize=1)
-def _load(settings: DetrVictim) -> ObjectDetector:
+def _load(settings: DetrVictim, _modified: object) -> ObjectDetector:
     detr = pretrained("DetrForObjectDetection", settings.name, key="victim.name", extra="detr")
-    classes = Classes([[detr.config.id2label[index]] for index in range(detr.config.num_labels)])
-    preprocessing = Preprocessing.letterbox(settings.input_size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-    source = settings.model_dump(mode="json") | {"kind": "detr"}
-    return ObjectDetector(settings.name, _Proposing(detr), preprocessing, classes, settings, source=source)
+    preprocessing = Preprocessing.letterbox(
+        settings.input_size, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, stretch=settings.letterbox is False
+    )
+    name, folder = settings.name, Path(settings.name)
+    source = settings.model_dump(mode="json", exclude={"class_names"}) | {"kind": "detr"}
+    if folder.is_dir():
+        name, source["name"] = folder.resolve().name, str(folder.absolute())
+    classes = _classes(settings, detr.config.id2label, detr.class_labels_classifier.out_features - 1)
+    return ObjectDetector(name, _Proposing(detr), preprocessing, classes, settings, source=source)
+
+
+def _classes(settings: DetrVictim, id2label: dict[int, str], count: int) -> Classes:
+    if settings.class_names:
+        return Classes.from_file(settings.class_names, count)
+    # The model may have been trained on these ids or on their ranks, and nothing in its files tells which.
+    if sorted(id2label) != list(range(count)):
+        raise InputError(
+            f"The id2label of {settings.name} runs from {min(id2label)} to {max(id2label)}, but its outputs from 0 to "
+            f"{count - 1}. Set victim.class_names to a file with one name a line, in the order of the outputs."
+        )
+    return Classes([[id2label[index]] for index in range(count)])

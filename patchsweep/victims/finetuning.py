@@ -19,8 +19,8 @@ from torchvision.transforms import Normalize
 from patchsweep import layout
 from patchsweep.checkpoints import Checkpoints
 from patchsweep.data.example import Example, batches, load_batch
-from patchsweep.data.source import Splits
-from patchsweep.devices import cuda_arithmetic
+from patchsweep.data.splits import Splits
+from patchsweep.devices import float32_arithmetic
 from patchsweep.errors import InputError
 from patchsweep.files import write_tensors
 from patchsweep.hashing import digest
@@ -155,7 +155,7 @@ def _head_inputs(model: Any, victim: Classifier, examples: Sequence[Example], sh
     victim.to(head.weight.device)
     keep = head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1).cpu()))
     bar = progress_bar("Computing features", len(examples), "image", show=show)
-    with keep, torch.no_grad(), cuda_arithmetic(), bar:
+    with keep, torch.no_grad(), float32_arithmetic(), bar:
         for batch, images in batches(examples, victim.preprocessing):
             model(victim.normalised(images.to(victim.device)))
             bar.update(len(batch))

@@ -4,6 +4,7 @@ PyTorch lays a convolution's weights out for oneDNN anew in every pass, which is
 Here that happens once, for the forward pass and for the input gradient, which is a convolution too.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +20,28 @@ Weight = Callable[[], Tensor]
 
 def freeze_convolutions(model: nn.Module) -> nn.Module:
     """Replace, in place, each convolution that FrozenConv can stand in for."""
-    if torch.backends.mkldnn.is_available():
+    if _operators_work():
         for name, conv in list(model.named_modules()):
             if type(conv) is nn.Conv2d and _is_suitable(conv):
                 model.set_submodule(name, FrozenConv(conv))
     return model
+
+
+def _operators_work() -> bool:
+    """Try each path against autograd, since the operators are private and may differ in another PyTorch."""
+    try:
+        dtypes = [torch.float32] + [torch.bfloat16] * ONEDNN._is_mkldnn_bf16_supported()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.default_generator.manual_seed(0)
+            for dtype, (channels, stride) in itertools.product(dtypes, [(3, 2), (4, 2), (4, 1)]):
+                conv, images = nn.Conv2d(channels, 4, 3, stride, 1), torch.randn(1, channels, 6, 6, requires_grad=True)
+                outputs = (_Convolve.apply(images.to(dtype), FrozenConv(conv)).float(), conv(images))
+                gradients = [torch.autograd.grad(output.square().sum(), images)[0] for output in outputs]
+                for ours, expected in (outputs, gradients):
+                    torch.testing.assert_close(ours, expected, atol=0.05, rtol=0.05)
+    except Exception:  # A missing or changed operator can raise anything.
+        return False
+    return True
 
 
 def _is_suitable(conv: nn.Conv2d) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from patchsweep.errors import InputError, first_line
+from patchsweep.errors import InputError, first_line, some_of
 
 
 def pretrained(architecture: str, name: str, *, key: str, extra: str) -> Any:
@@ -26,4 +26,7 @@ def pretrained(architecture: str, name: str, *, key: str, extra: str) -> Any:
     # transformers would leave these random.
     if missing := len(loading["missing_keys"]):
         raise InputError(f"{key}={name} lacks {missing} of the weights of a {architecture}. Choose one of those.")
-    return model
+    # With a tensor that has no place, the model that is measured would not be the one that was saved.
+    if unused := sorted(tensor for tensor in loading["unexpected_keys"] if "num_batches_tracked" not in tensor):
+        raise InputError(f"{key}={name} holds {some_of(unused, 3)}, which a {architecture} does not have.")
+    return model.float()

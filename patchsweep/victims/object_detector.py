@@ -124,5 +124,7 @@ class DetectorSource(VictimSource, Decision):
     # In bfloat16 a sure score rounds to 1, and loses its gradient. True for a model that scores in float32.
     takes_bfloat16: ClassVar[bool] = False
 
+    letterbox: bool | None = None
+
     @abstractmethod
     def load(self) -> ObjectDetector: ...

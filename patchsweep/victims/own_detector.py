@@ -37,7 +37,9 @@ def _load(settings: OwnDetector, _modified: object) -> ObjectDetector:
         ) from error
     if not isinstance(model := build() if callable(build) and not isinstance(build, nn.Module) else None, nn.Module):
         raise InputError(f"victim.factory={settings.factory} must be a function or class that makes a torch.nn.Module.")
-    preprocessing = Preprocessing.letterbox(settings.input_size, settings.mean, settings.std)
+    preprocessing = Preprocessing.letterbox(
+        settings.input_size, settings.mean, settings.std, stretch=settings.letterbox is False
+    )
     victim = ObjectDetector(settings.factory, copy.deepcopy(model).cpu().float(), preprocessing, Classes([]), settings)
     count = victim.outputs(victim.probe()).scores.shape[2]
     victim.classes = Classes.from_file(settings.class_names, count) if settings.class_names else Classes.numbered(count)

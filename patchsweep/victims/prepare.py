@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,16 +11,19 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 
+from patchsweep.devices import float32_arithmetic
 from patchsweep.errors import InputError, first_line
 from patchsweep.victims.frozen_conv import freeze_convolutions
 
 log = logging.getLogger(__name__)
+DEVICE_TEXT = re.compile(r"cpu|torch\.\w+Tensor")
 
 
 def tensors_of(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return (outputs,) if isinstance(outputs, Tensor) else outputs
 
 
+@float32_arithmetic()
 def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: Callable[[object], None]) -> nn.Module:
     """A frozen copy with BatchNorm folded away and channels-last weights, if it gives the same outputs."""
     plain = model.eval().requires_grad_(False)
@@ -35,9 +39,10 @@ def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: C
     if not all(tensor.isfinite().all() for tensor in tensors_of(expected)):
         raise InputError("The victim's outputs are not finite, so its weights are damaged. Check victim.checkpoint.")
 
-    prepared = freeze_convolutions(_fold_batch_norm(copy.deepcopy(plain))).requires_grad_(False)
-    prepared.to(memory_format=torch.channels_last)
-    with suppress(RuntimeError):  # A model that flattens with view() cannot take channels-last tensors.
+    # A model that flattens with view() cannot take channels-last tensors, and each layer fails in its own way.
+    with suppress(Exception):
+        prepared = freeze_convolutions(_fold_batch_norm(copy.deepcopy(plain))).requires_grad_(False)
+        prepared.to(memory_format=torch.channels_last)
         actual = prepared(probe.contiguous(memory_format=torch.channels_last))
         pairs = zip(tensors_of(actual), tensors_of(expected), strict=True)
         if all((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() for ours, theirs in pairs):
@@ -50,11 +55,21 @@ def _fold_batch_norm(model: nn.Module) -> nn.Module:
     if not any(type(module) is nn.BatchNorm2d for module in model.modules()):
         return model
     try:
-        folded = fuse(model, inplace=True)
+        traced = fx.symbolic_trace(model)
     except Exception as error:  # Tracing fails in many ways on a forward pass that branches on its input.
         log.info("The victim's BatchNorm layers stay unfolded: %s", first_line(error))
         return model
-    return _pool_before_relu(folded)
+    arguments: list[object] = []
+    fx.node.map_aggregate([(node.args, node.kwargs) for node in traced.graph.nodes], arguments.append)
+    if any(map(_names_a_device, arguments)):
+        log.info("The victim's BatchNorm layers stay unfolded, since tracing would fix its forward pass to the CPU")
+        return model
+    return _pool_before_relu(fuse(traced, inplace=True, no_trace=True))
+
+
+def _names_a_device(argument: object) -> bool:
+    """Tracing turns `self.mean.device` into a constant, which no later move of the model changes."""
+    return isinstance(argument, torch.device) or (isinstance(argument, str) and bool(DEVICE_TEXT.fullmatch(argument)))
 
 
 def _pool_before_relu(model: Any) -> nn.Module:

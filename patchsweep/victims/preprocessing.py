@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat
 from timm.data import create_transform
 from torch import Tensor, nn
 
@@ -14,12 +14,14 @@ from patchsweep.schema import Schema
 
 Side = Annotated[int, Field(ge=16, le=2048)]
 Size = Side | tuple[Side, Side]
-LETTERBOX, BARS = "letterbox", (128, 128, 128)
+LETTERBOX, STRETCH, BARS = "letterbox", "stretch", (128, 128, 128)
+# A patch of up to this share of a tile's side lies whole in some tile.
+TILE_OVERLAP = 1 / 3
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How the weights expect their input, in timm's terms. LETTERBOX is a `crop_mode` of ours."""
+    """How the weights expect their input, in timm's terms. LETTERBOX and STRETCH are crop modes of ours."""
 
     input_size: tuple[int, int, int]
     interpolation: str
@@ -36,9 +38,14 @@ class Preprocessing:
 
     @staticmethod
     def letterbox(
-        size: int | tuple[int, int], mean: tuple[float, ...] = (0.0,) * 3, std: tuple[float, ...] = (1.0,) * 3
+        size: int | tuple[int, int],
+        mean: tuple[float, ...] = (0.0,) * 3,
+        std: tuple[float, ...] = (1.0,) * 3,
+        *,
+        stretch: bool = False,
     ) -> "Preprocessing":
-        return Preprocessing(_with_channels(size), "bilinear", 1.0, LETTERBOX, mean, std)
+        """A detector's: the image keeps its proportions between grey bars, or is stretched to `size`."""
+        return Preprocessing(_with_channels(size), "bilinear", 1.0, STRETCH if stretch else LETTERBOX, mean, std)
 
     @cached_property
     def _resize_and_crop(self) -> nn.Module:
@@ -46,15 +53,30 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """(3, H, W) bytes. Normalising is left to the victim, after the patch."""
-        if self.crop_mode != LETTERBOX:
+        if self.crop_mode not in (LETTERBOX, STRETCH):
             return self._resize_and_crop(image).numpy()
         corner, size = self._picture_within_bars(image.height, image.width)
         canvas = Image.new("RGB", self.input_size[:0:-1], BARS)
         canvas.paste(image.resize(size, Image.Resampling.BILINEAR), corner)
         return np.asarray(canvas).transpose(2, 0, 1).copy()
 
+    def tiles(self, image: Image.Image) -> np.ndarray:
+        """Return (n, 3, H, W) bytes: overlapping crops at the victim's scale, which cover the whole picture."""
+        size, whole = np.array(self.input_size[:0:-1]), np.array(image.size)
+        scaled = np.maximum(size, (whole * (size / self.crop_pct / whole).max()).astype(int))
+        if self.crop_mode in (LETTERBOX, STRETCH) or (scaled == size).all():
+            return np.empty((0, *self.input_size), np.uint8)
+        pixels = np.asarray(image.resize(tuple(scaled), Image.Resampling[self.interpolation.upper()])).transpose(
+            2, 0, 1
+        )
+        counts = 1 + np.ceil((scaled - size) / (size * (1 - TILE_OVERLAP))).astype(int)
+        lefts, tops = (
+            np.linspace(0, room, count).astype(int) for room, count in zip(scaled - size, counts, strict=True)
+        )
+        return np.stack([pixels[:, top : top + size[1], left : left + size[0]] for top in tops for left in lefts])
+
     def in_photograph(self, corners: Tensor, height: int, width: int) -> Tensor:
-        """(n, 4) boxes of a letterboxed image, in the pixels of its photograph."""
+        """(n, 4) boxes of a detector's input, in the pixels of its photograph."""
         corner, size, whole = (
             corners.new_tensor(pair * 2) for pair in (*self._picture_within_bars(height, width), (width, height))
         )
@@ -63,9 +85,16 @@ class Preprocessing:
     def _picture_within_bars(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """Its left and top, and its width and height."""
         _, rows, columns = self.input_size
+        if self.crop_mode == STRETCH:
+            return (0, 0), (columns, rows)
         factor = min(rows / height, columns / width)
         across, down = max(1, round(width * factor)), max(1, round(height * factor))
         return ((columns - across) // 2, (rows - down) // 2), (across, down)
+
+
+def _for_each_colour(value: Any) -> Any:
+    values = value if isinstance(value, list | tuple) else [value]
+    return list(values) * 3 if len(values) == 1 else value
 
 
 class InputSettings(Schema):
@@ -74,8 +103,12 @@ class InputSettings(Schema):
     input_size: Size | None
     crop_pct: Annotated[float, Field(ge=0.1, le=1)] | None
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None
-    mean: tuple[float, float, float] | None
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None
+    mean: Annotated[tuple[float, float, float], BeforeValidator(_for_each_colour)] | None
+    std: Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(_for_each_colour)] | None
+
+    @property
+    def image_size(self) -> tuple[int, int] | None:
+        return _with_channels(self.input_size)[1:] if self.input_size else None
 
     def over(self, of_weights: dict[str, Any]) -> Preprocessing:
         """Each setting left unset comes from the weights' own configuration."""

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from patchsweep.data.example import Example
-from patchsweep.devices import cuda_arithmetic
+from patchsweep.devices import float32_arithmetic
 from patchsweep.store import Entry, locked
 from patchsweep.victims.base import Victim
 
@@ -17,7 +17,7 @@ METHOD_VERSION = 1
 
 def saliency_map(victim: Victim, image: Tensor, label: int | None) -> Tensor:
     """(H, W), scaled to a maximum of 1: the length of the gradient of the label's, or else the top, softmax output."""
-    with torch.enable_grad(), cuda_arithmetic():
+    with torch.enable_grad(), float32_arithmetic():
         image = image.detach().to(victim.mean.device).requires_grad_()
         [logits] = victim(image[None])
         own = torch.arange(len(logits), device=logits.device) == (logits.argmax() if label is None else label)

@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from patchsweep.devices import without_cudnn
 from patchsweep.errors import InputError
 from patchsweep.victims.base import Answers, Victim
 from patchsweep.victims.layers import early_layers, listening, located
@@ -74,7 +75,7 @@ class Tap:
         probes = torch.where(lines, torch.nan, 0.5)[:, None, :, None].expand(-1, 3, -1, across)
         model = self.victim.original if self._unprepared else self.victim.model
         # cuDNN may convolve through a transform, which would spread NaN further.
-        with listening([self._module], stop=True) as heard, torch.no_grad(), torch.backends.cudnn.flags(False):
+        with listening([self._module], stop=True) as heard, torch.no_grad(), without_cudnn():
             model(self.victim.normalised((probes if dimension == 2 else probes.mT).to(self.victim.device)))
         return heard[self._module].isnan().any(dim=2 if dimension == 2 else 1).cpu()
 

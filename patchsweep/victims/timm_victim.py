@@ -2,9 +2,12 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 import timm
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError
@@ -12,19 +15,23 @@ from timm.data import infer_imagenet_subset, resolve_model_data_config
 from timm.models import split_model_name_tag
 from torch import nn
 
+from patchsweep.data.splits import known_images
 from patchsweep.errors import InputError, first_line, some_of, suggestion
 from patchsweep.files import modified, read_about
+from patchsweep.privacy import public_name
 from patchsweep.schema import UserPath
 from patchsweep.victims.base import VictimSource
-from patchsweep.victims.checkpoint import model_from_checkpoint
+from patchsweep.victims.checkpoint import Checkpoint, load_checkpoint
+from patchsweep.victims.class_file import aliases_from
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
-from patchsweep.victims.preprocessing import InputSettings
+from patchsweep.victims.preprocessing import InputSettings, Preprocessing
 
 
 class TimmVictim(VictimSource, InputSettings):
     name: str
     checkpoint: UserPath | None
+    checkpoint_key: str | None = None
     class_names: UserPath | None
 
     def load(self) -> Classifier:
@@ -35,18 +42,51 @@ class TimmVictim(VictimSource, InputSettings):
 def _load(settings: TimmVictim, _modified: object) -> Classifier:
     """The last victim stays loaded while its file is unchanged, since most sweeps use one."""
     _check_name(settings.name)
-    # A checkpoint from task=finetune records its classes, preprocessing and training images.
-    tuned = read_about(settings.checkpoint) if settings.checkpoint else {}
+    name, tuned, recorded = public_name(settings.name), {}, None
     if settings.checkpoint:
-        model = model_from_checkpoint(settings.name, settings.checkpoint, tuned.get("architecture"))
-        name = f"{settings.name} ({settings.checkpoint.name})"
+        # A checkpoint from task=finetune records its classes, preprocessing and training images.
+        tuned, name = read_about(settings.checkpoint), f"{name} ({settings.checkpoint.name})"
+        _check_architecture(settings, tuned.get("architecture"))
+        own = load_checkpoint(settings.name, settings.checkpoint, settings.checkpoint_key, _image_size(settings, tuned))
+        model, recorded = own.model, tuned.get("classes") or own.classes
+        preprocessing = _preprocessing(settings, own, tuned.get("preprocessing"))
     else:
-        model, name = _pretrained(settings.name), settings.name
-    preprocessing = settings.over(tuned.get("preprocessing") or resolve_model_data_config(model))
-    source = settings.model_dump(mode="json", exclude={"class_names", "checkpoint"})
+        model = _pretrained(settings.name)
+        preprocessing = settings.over(resolve_model_data_config(model))
+    source = settings.model_dump(mode="json", exclude={"class_names", "checkpoint", "min_accuracy"})
     source["checkpoint"] = settings.checkpoint and str(settings.checkpoint.absolute())
-    classes = _classes(settings, model, tuned.get("classes"))
-    return Classifier(name, model, preprocessing, classes, source=source, known_images=set(tuned.get("trained_on", [])))
+    classes = _classes(settings, model, recorded)
+    victim = Classifier(name, model, preprocessing, classes, source=source, known_images=known_images(tuned))
+    is_recorded = not settings.checkpoint or bool(tuned or own.normalisation)
+    victim.has_own_normalisation = is_recorded and settings.mean is None and settings.std is None
+    return victim
+
+
+def _check_architecture(settings: TimmVictim, made_from: str | None) -> None:
+    if made_from and split_model_name_tag(made_from)[0] != split_model_name_tag(public_name(settings.name))[0]:
+        raise InputError(
+            f"victim.checkpoint={settings.checkpoint} does not match {settings.name}. Add victim.name={made_from}."
+        )
+
+
+def _image_size(settings: TimmVictim, tuned: dict[str, Any]) -> tuple[int, int] | None:
+    return settings.over(tuned["preprocessing"]).input_size[1:] if "preprocessing" in tuned else settings.image_size
+
+
+def _preprocessing(settings: TimmVictim, own: Checkpoint, recorded: dict[str, Any] | None) -> Preprocessing:
+    preprocessing = settings.over(recorded or resolve_model_data_config(own.model))
+    for key, stored in own.normalisation.items():
+        # A mean of zeros and a std of ones are how one says that the model normalises by itself.
+        given, identity = getattr(settings, key), {"mean": 0, "std": 1}[key]
+        if given and not (np.allclose(given, stored, atol=1e-3) or np.allclose(given, identity)):
+            raise InputError(
+                f"victim.checkpoint={settings.checkpoint} stores the {key} {list(stored)}, and victim.{key} gives "
+                "another. Leave victim.mean and victim.std out."
+            )
+    preprocessing = replace(preprocessing, **own.normalisation)  # type: ignore[arg-type]
+    if own.is_grey:  # One channel had one mean and one std.
+        return replace(preprocessing, mean=(fmean(preprocessing.mean),) * 3, std=(fmean(preprocessing.std),) * 3)
+    return preprocessing
 
 
 def _check_name(name: str) -> None:
@@ -80,15 +120,21 @@ def _reach_hub(name: str) -> None:
             get_hf_file_metadata(hf_hub_url(config.hf_hub_id, "model.safetensors"))
 
 
-def _classes(settings: TimmVictim, model: Any, recorded: list[str] | None) -> Classes:
+def _classes(settings: TimmVictim, model: Any, recorded: Any) -> Classes:
     if model.num_classes < 2:
         raise InputError(f"{settings.name} has no classification head. Choose a classifier as victim.name.")
-    if settings.class_names:
-        return Classes.from_file(settings.class_names, model.num_classes)
-    if recorded:
-        return Classes([[name] for name in recorded])
-    if not settings.checkpoint and (names := model.pretrained_cfg.get("label_names")):
-        return Classes([[str(name)] for name in names])
-    if subset := infer_imagenet_subset(model):
-        return Classes.imagenet(subset)
-    return Classes.numbered(model.num_classes)
+    known = None
+    if recorded or (not settings.checkpoint and (recorded := model.pretrained_cfg.get("label_names"))):
+        with suppress(InputError):  # A list that does not fit the outputs is about something else.
+            known = Classes(aliases_from(recorded, model.num_classes)).with_wordnet_ids()
+    subset = infer_imagenet_subset(model)
+    if not settings.class_names:
+        return known or (Classes.imagenet(subset) if subset else Classes.numbered(model.num_classes))
+    given = Classes.from_file(settings.class_names, model.num_classes)
+    known = known or (Classes.imagenet(subset) if subset and not settings.checkpoint else None)
+    if known and (misplaced := given.misplaced_in(known)):
+        raise InputError(
+            f"victim.class_names lists {some_of(misplaced, 3)} in another order than the victim's weights record, "
+            "which would ruin its clean accuracy and target the wrong class. Leave victim.class_names out."
+        )
+    return given.with_wordnet_ids()

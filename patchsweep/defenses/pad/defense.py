@@ -12,7 +12,7 @@ from patchsweep.defenses.base import Defense, Dial
 from patchsweep.defenses.dialled import MaskingGuard
 from patchsweep.defenses.pad.heat import cleaned, heat_map, hottest
 from patchsweep.defenses.pad.segmenter import load_sam, segments
-from patchsweep.devices import cuda_arithmetic
+from patchsweep.devices import float32_arithmetic
 
 MOST_ALREADY_REMOVED = 0.1
 
@@ -56,7 +56,7 @@ class PadGuard(MaskingGuard):
         if not self.settings.segmenter:
             return regions
         prompted = regions if self.settings.prompts == "region" else [torch.ones_like(region) for region in regions]
-        with torch.autocast(self.trainer.device, torch.bfloat16, enabled=self.is_mixed), cuda_arithmetic():
+        with float32_arithmetic(), torch.autocast(self.trainer.device, torch.bfloat16, enabled=self.is_mixed):
             found = segments(load_sam(self.settings.segmenter).to(self.trainer.device), image, prompted)
         return [removed(*pair, self.settings.overlap) for pair in zip(found, regions, strict=True)]
 

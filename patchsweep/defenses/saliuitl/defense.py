@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from patchsweep.attacks.base import Workbench
+from patchsweep.data.splits import known_images
 from patchsweep.defenses.base import Defense
 from patchsweep.defenses.saliuitl.detector import load_saved
 from patchsweep.defenses.saliuitl.ensemble import MOST_CELLS, Ensemble
@@ -44,7 +45,7 @@ class Saliuitl(Defense, Ensemble):
         return Ensemble(**self.model_dump(include=set(Ensemble.model_fields)))
 
     def known_images(self) -> set[str]:
-        return set(load_saved(self.path).about["trained_on"]) if self.path else set()
+        return known_images(load_saved(self.path).about) if self.path else set()
 
     def check(self, bench: Workbench) -> None:
         if bench.victim.finds_boxes and self.recovery.agreeing != shipped("defense/saliuitl")["recovery"]["agreeing"]:

@@ -1,6 +1,5 @@
 """A trained attack detector, its threshold, and its file."""
 
-import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,8 @@ from patchsweep.victims.preprocessing import Preprocessing
 from patchsweep.victims.tap import Tap, tap_of
 
 CLEAN, ATTACKED = "validation.clean", "validation.attacked"
+# Since format 5: each clean picture's highest score over the crops that cover it, and its share of its photograph.
+WHOLE, SHARE = "validation.whole", "validation.share"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +40,19 @@ class Detector:
         with torch.no_grad():
             return self.network(normalised(curves).double()).sigmoid()
 
-    def threshold(self, false_alarm_rate: float) -> float:
-        """A new clean image exceeds the k-th highest of n clean scores with probability k / (n + 1)."""
-        ranked = self.validation[CLEAN].sort(descending=True).values
-        return float(ranked[max(1, math.floor(round(false_alarm_rate * (len(ranked) + 1), 9))) - 1])
+    def scores_of(self, tap: Tap, images: Tensor) -> Tensor:
+        """Score images for the price of the victim's layers up to the feature map."""
+        return self.scores(self.ensemble.curves(tap.maps(images.to(tap.victim.device)).cpu().numpy()))
+
+    def threshold(self, false_alarm_rate: float, kind: str = CLEAN) -> float:
+        """A new clean image exceeds the k-th highest of n clean scores with probability k / (n + 1).
+
+        The images of one photograph are not independent, so together they count as one (Lee et al., 2023).
+        """
+        ranked, order = self.validation[kind].sort(descending=True)
+        ranks = self.validation.get(SHARE, torch.ones_like(ranked))[order].double().cumsum(dim=0)
+        allowed_above = false_alarm_rate * (float(ranks[-1]) + 1) - 1
+        return float(ranked[min(int((ranks <= allowed_above + 1e-9).sum()), len(ranked) - 1)])
 
     def tap_for(self, victim: Victim, layer: str | None, ensemble: Ensemble) -> Tap:
         """The victim's feature map, if all of this is what the detector was trained with. No `layer` means its own."""
@@ -83,6 +93,7 @@ class Detector:
         try:
             weights = load_file(path)
             validation = {name: weights.pop(name) for name in (CLEAN, ATTACKED)}
+            validation |= {name: weights.pop(name) for name in (WHOLE, SHARE) if name in weights}
             with torch.device("meta"):
                 network = detector_network(len(about["ensemble"]["attributes"]))
             network.load_state_dict(weights, assign=True)

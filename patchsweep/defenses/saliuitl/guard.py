@@ -15,10 +15,13 @@ from torch import Tensor
 from patchsweep import layout
 from patchsweep.data.example import Example, check_batch, load_batch
 from patchsweep.defenses.base import NOT_RUN, Guard, Verdict
-from patchsweep.defenses.saliuitl.detector import ATTACKED, CLEAN, Detector
+from patchsweep.defenses.saliuitl.detector import ATTACKED, CLEAN, WHOLE, Detector
 from patchsweep.defenses.saliuitl.ensemble import attribute_curves, binary_maps
 from patchsweep.defenses.saliuitl.recovery import Recovery
+from patchsweep.devices import float32_arithmetic
 from patchsweep.errors import InputError
+from patchsweep.files import write_json
+from patchsweep.privacy import is_path, last_part
 from patchsweep.victims.base import Answers
 from patchsweep.victims.object_detector import ObjectDetector
 from patchsweep.victims.tap import Tap
@@ -59,10 +62,18 @@ class SaliuitlGuard(Guard):
         # Even a move to the same device visits every layer, which costs as much as the detector.
         if self.tap.victim.device != images.device:
             self.tap.victim.to(images.device)
-        return self.judge(images.detach().float())
+        with float32_arithmetic():
+            return self.judge(images.detach().float())
+
+    def screen(self, views: Tensor) -> tuple[Tensor, Tensor]:
+        scores, rate = self.detector.scores_of(self.tap, views), self.false_alarm_rate
+        if WHOLE in self.detector.validation:
+            return scores, scores > self.detector.threshold(rate, WHOLE)
+        # A detector of format 4 or earlier has only scores of single crops, so each gets its share of the rate.
+        return scores, scores > self.detector.threshold(rate / len(views))
 
     def read(self, *files: str | PathLike[str]) -> Tensor:
-        """Image files as a batch, prepared just as task=scan prepares them."""
+        """Image files as a batch, prepared as for the victim in a sweep."""
         victim = self.tap.victim
         examples = [Example(Path(file).expanduser(), "", "").kept_if_sized(victim.image_size) for file in files]
         return load_batch(examples, victim.preprocessing).contiguous()
@@ -100,13 +111,17 @@ class SaliuitlGuard(Guard):
         }
 
     def save(self, path: str | PathLike[str]) -> None:
-        """One file, which `patchsweep.load_defense` and defense.path read."""
-        victim = self.tap.victim
+        """Write the file that `patchsweep.load_defense` and defense.path read. It holds no path of the user's."""
+        victim, path = self.tap.victim, Path(path).expanduser()
+        source = victim.source and {k: last_part(v) if is_path(k, v) else v for k, v in victim.source.items()}
         operation = {"false_alarm_rate": self.false_alarm_rate, "recovery": self.recovery.model_dump()}
-        about = self.detector.about | operation | {"victim": victim.name, "source": victim.source}
+        about = self.detector.about | operation | {"victim": victim.name, "source": source}
         if isinstance(victim, ObjectDetector):
             about["decision"] = victim.decision.model_dump()
-        replace(self.detector, about=about).save(Path(path).expanduser())
+        replace(self.detector, about=about).save(path)
+        if source != victim.source:
+            note = {"weights": victim.weights_digest, "source": victim.source}
+            write_json(path.with_name(layout.victim_note(path.name)), note)
 
     def export(self, folder: Path) -> None:
         self.save(folder / layout.DETECTOR)
@@ -117,21 +132,27 @@ class SaliuitlGuard(Guard):
         clean, attacked = (self.detector.validation[name] > self.threshold for name in (CLEAN, ATTACKED))
         summary = (
             f"The detector reads the layer {self.tap.layer}, and flags scores above {self.threshold:.4g}: "
-            f"{int(clean.sum())} of {len(clean)} validation images when clean, and {int(attacked.sum())} when patched."
+            f"{int(clean.sum())} of {len(clean)} held-out images when clean, and {int(attacked.sum())} when patched."
         )
-        return {"threshold": self.threshold, "layer": self.tap.layer, "summary": summary}
+        facts = {"threshold": self.threshold, "layer": self.tap.layer, "summary": summary}
+        return facts | ({"attained_false_alarm_rate": rate} if (rate := self._attained_rate()) else {})
+
+    def _attained_rate(self) -> float | None:
+        """Return the lowest false-alarm rate that the clean photographs can back, if it is above the one asked for."""
+        lowest = 1 / (self.detector.about["validation_photographs"] + 1)
+        return lowest if lowest > self.false_alarm_rate + 1e-9 else None
 
     def review(self) -> list[str]:
         photographs, needed = self.detector.about["validation_photographs"], math.ceil(1 / self.false_alarm_rate) - 1
         warnings = []
-        if photographs < needed:
+        if rate := self._attained_rate():
             warnings.append(
-                f"The detector's threshold rests on {photographs} clean photographs, and a false-alarm rate of "
-                f"{100 * self.false_alarm_rate:g}% needs {needed}. Expect more false alarms, or give it more images."
+                f"The detector's threshold rests on {photographs} clean photographs, so its false-alarm rate is up to "
+                f"{rate:.0%}. A rate of {100 * self.false_alarm_rate:g}% needs {needed}: give it more images."
             )
         if (found := (self.detector.validation[ATTACKED] > self.threshold).float().mean()) < 1 / 2:
             warnings.append(
-                f"The detector flags only {found:.0%} of its own patches on validation images. "
+                f"The detector flags only {found:.0%} of its own patches on held-out images. "
                 "Try another defense.layer, and check that the clean images hold no patches."
             )
         return warnings

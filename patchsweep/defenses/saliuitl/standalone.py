@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from patchsweep import layout
 from patchsweep.attacks.base import Workbench
 from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.data.folder import FolderData
@@ -17,8 +18,9 @@ from patchsweep.defenses.saliuitl.detector import load_saved
 from patchsweep.defenses.saliuitl.ensemble import Clustering, Thresholds, attribute_curves
 from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
 from patchsweep.defenses.saliuitl.recovery import Recovery
+from patchsweep.devices import float32_arithmetic
 from patchsweep.errors import InputError
-from patchsweep.files import make_folder
+from patchsweep.files import make_folder, read_json
 from patchsweep.geometry.ranges import Support
 from patchsweep.schema import shipped
 from patchsweep.victims.base import Victim
@@ -43,19 +45,24 @@ def raw_attributes(feature_maps: Tensor, **settings: float) -> Tensor:
     return torch.from_numpy(curves)
 
 
+@float32_arithmetic()
 def load(path: Path, model: nn.Module | None) -> SaliuitlGuard:
     detector = load_saved(path)
     about = detector.about
     if model is not None:
         victim = _wrapped(model, Preprocessing.of(about["preprocessing"]), about.get("decision"))
     elif about["source"]:
-        victim = _from_source(**about["source"])
+        victim = _from_source(**_located(path, about))
     else:
         raise InputError(f"{path} was fitted for a model from Python ({about['victim']}). Pass it as model=.")
     tap = detector.tap_for(victim, None, detector.ensemble)
     return SaliuitlGuard(tap, detector, about["false_alarm_rate"], Recovery.parse(about["recovery"]))
 
 
+# The caller may be in the middle of inference.
+@torch.inference_mode(False)
+@torch.enable_grad()
+@float32_arithmetic()
 def fit(
     model: nn.Module, images: Path, preprocessing: Preprocessing, seed: int, store: Path, settings: Mapping[str, Any]
 ) -> SaliuitlGuard:
@@ -75,8 +82,26 @@ def fit(
     make_folder(store, "store")
     guard = defense.guard(bench)
     for warning in guard.review():
-        warnings.warn(warning, stacklevel=3)
+        warnings.warn(warning, stacklevel=6)
     return guard
+
+
+def _located(path: Path, about: dict[str, Any]) -> dict[str, Any]:
+    """Return the victim's settings with the paths of its files: where they lay when it was saved, or else beside it."""
+    note = path.with_name(layout.victim_note(path.name))
+    noted = read_json(note) if note.is_file() else {}
+    source = dict(about["source"])
+    local = noted["source"] if noted.get("weights") == about["weights"] else source
+    for key in ("checkpoint", "cfg"):
+        if source.get(key):
+            places = [Path(local[key])] * Path(local[key]).is_absolute() + [path.with_name(Path(source[key]).name)]
+            if (found := next(filter(Path.exists, places), None)) is None:
+                raise InputError(f"{path} needs its victim's {places[-1].name}. Put that beside it, or pass model=.")
+            source[key] = found
+    if "name" in source:
+        beside = path.with_name(Path(source["name"]).name)
+        source["name"] = str(beside) if source.get("kind") == "detr" and beside.is_dir() else local["name"]
+    return source
 
 
 def _from_source(kind: str = "timm", **settings: Any) -> Victim:

@@ -1,6 +1,5 @@
 """Reading a .cfg file into its sections."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Set
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from patchsweep.errors import InputError
+from patchsweep.files import read_text
 
 Number = TypeVar("Number", int, float)
 MOST_BYTES = 1_000_000
@@ -63,16 +63,9 @@ class Section:
 
 def read_sections(path: Path) -> list[Section]:
     """As in Darknet, spaces mean nothing, and # or ; starts a comment."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read victim.cfg={path} ({error.strerror}). Check the path.") from error
     advice = "Give the model's .cfg text file as victim.cfg, and its .weights as victim.checkpoint."
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{path} is over the limit of 1 MB for a .cfg. {advice}")
     sections: list[Section] = []
-    for number, line in enumerate(re.split(r"\r*\n|\r", content.decode(json.detect_encoding(content), "replace")), 1):
+    for number, line in enumerate(read_text(path, "victim.cfg", MOST_BYTES).split("\n"), 1):
         text = re.sub(r"\s|[#;].*", "", line)
         if heading := re.fullmatch(r"\[(\w+)\]", text):
             sections.append(Section(path, heading[1].lower(), number))

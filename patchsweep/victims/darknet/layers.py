@@ -121,9 +121,15 @@ class Shortcut(Join):
         self.activation = _activation(section, "linear")
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
-        if len({tensor.shape for tensor in inputs}) > 1:
-            raise RuntimeError("a shortcut between different shapes is not supported")
-        return self.activation(sum(inputs[1:], inputs[0]))
+        """As in Darknet, the sum has the previous layer's channels, of which the first ones get the others added."""
+        *earlier, total = inputs
+        for tensor in earlier:
+            if tensor.shape[2:] != total.shape[2:]:
+                raise RuntimeError("a shortcut between feature maps of different sizes is not supported")
+            if lacking := total.shape[1] - tensor.shape[1]:
+                tensor = functional.pad(tensor, (0, 0, 0, 0, 0, lacking))  # A negative amount cuts channels off.
+            total = total + tensor
+        return self.activation(total)
 
     def extra_repr(self) -> str:
         return str(self.sources)

@@ -32,9 +32,10 @@ class Darknet(nn.Module):
                 if not isinstance(layer, Head):
                     current = layer([outputs[n] for n in layer.sources] if isinstance(layer, Join) else current)
             except RuntimeError as error:
+                is_aligned = not any(side % 32 for side in image_size)
                 raise section.error(
                     f"its inputs do not fit for images of {image_size[0]} × {image_size[1]} px ({first_line(error)}). "
-                    "Most networks need sides that are multiples of 32."
+                    + ("Check the layers that it joins." if is_aligned else "Most networks need multiples of 32.")
                 ) from error
             outputs.append(current)
         classes = {layer.classes for layer in self.layers if isinstance(layer, Head)}

@@ -33,7 +33,8 @@ def _load(settings: DarknetVictim, _modified: object) -> ObjectDetector:
     net, *sections = read_sections(settings.cfg)
     net.whole("channels", 3, least=3, most=3)
     size = settings.input_size or (net.whole("height", least=16, most=2048), net.whole("width", least=16, most=2048))
-    preprocessing = Preprocessing.letterbox(size)
+    keeps_shape = net.whole("letter_box", 1, least=0) if settings.letterbox is None else settings.letterbox
+    preprocessing = Preprocessing.letterbox(size, stretch=not keeps_shape)
     if not sections:
         raise net.error("no layer follows. Give the whole file.")
     model = Darknet(sections, preprocessing.input_size[1:])

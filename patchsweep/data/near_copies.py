@@ -1,0 +1,127 @@
+"""Finding the images that show one photograph: re-encoded, resized, brightened, mirrored or a neighbouring frame.
+
+A perceptual hash (pHash, from the ImageHash library) proposes pairs, and the edges of their thumbnails decide.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import imagehash
+import numpy as np
+from PIL import Image, ImageChops
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+THUMBNAIL_SIDE = 16
+# Of the hash's 64 bits, this many may differ in a pair whose thumbnails are compared.
+MOST_DIFFERING_BITS = 14
+# Where only the hashes are known, they have to be this close.
+MOST_DIFFERING_BITS_UNCONFIRMED = 4
+# Two pictures that both have a plain margin are alike in that alone, so they have to agree more closely.
+LEAST_CORRELATION, LEAST_CORRELATION_WITH_MARGINS = 0.75, 0.97
+# A margin is plain if its corners agree to this many grey levels.
+MARGIN_TOLERANCE = 10
+# Each look-up yields this many hashes, which keeps the time linear even for the frames of a fixed camera.
+NEIGHBOURS = 6
+PAIRS_TOGETHER = 4096
+
+
+class View(NamedTuple):
+    phash: int
+    mirrored_phash: int
+    thumbnail: bytes
+    has_margin: bool
+
+
+# The whole picture and, if it has bars or a plain backdrop, the part inside them.
+Appearance = tuple[View, ...]
+
+
+def appearance_of(image: Image.Image) -> Appearance:
+    whole = image.reduce((max(1, image.width // 96), max(1, image.height // 96)))
+    if (inside := _inside_margin(whole)) is None:
+        return (_view(whole, has_margin=False),)
+    return _view(whole, has_margin=True), _view(inside, has_margin=False)
+
+
+def _view(image: Image.Image, *, has_margin: bool) -> View:
+    small = image.resize((32, 32), Image.Resampling.BILINEAR)
+    sides = (small, small.transpose(Image.Transpose.FLIP_LEFT_RIGHT))
+    plain, mirrored = (int.from_bytes(np.packbits(imagehash.phash(side).hash).tobytes()) for side in sides)
+    return View(plain, mirrored, small.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR).tobytes(), has_margin)
+
+
+def _inside_margin(image: Image.Image) -> Image.Image | None:
+    corners = np.array([image.getpixel((x, y)) for x in (0, -1) for y in (0, -1)])
+    if np.ptp(corners, axis=0).max() > MARGIN_TOLERANCE:
+        return None
+    difference = ImageChops.difference(image, Image.new("RGB", image.size, image.getpixel((0, 0))))
+    box = difference.convert("L").point(lambda level: level > 2 * MARGIN_TOLERANCE).getbbox()
+    return None if box in (None, (0, 0, *image.size)) else image.crop(box)
+
+
+@lru_cache(maxsize=4)  # The jobs of a sweep mostly read the same images.
+def group_numbers(pictures: tuple[Appearance, ...]) -> list[int]:
+    """Return a number for each picture, which is equal for those that a chain of near-copies connects."""
+    views = [view for picture in pictures for view in picture]
+    owners = np.tile(np.repeat(np.arange(len(pictures)), [len(picture) for picture in pictures]), 2)
+    has_margin = np.tile([view.has_margin for view in views], 2)
+    thumbnails = np.frombuffer(b"".join(view.thumbnail for view in views), np.uint8)
+    thumbnails = thumbnails.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)
+    thumbnails = np.concatenate([thumbnails, thumbnails[:, :, ::-1]])
+
+    def confirmed(pairs: np.ndarray) -> np.ndarray:
+        least = np.where(has_margin[pairs].all(axis=0), LEAST_CORRELATION_WITH_MARGINS, LEAST_CORRELATION)
+        return pairs[:, np.vecdot(*map(_edges, thumbnails[pairs])) > least]
+
+    groups, hashes = np.arange(len(pictures)), _hashes(views)
+    for pairs in _close_pairs(hashes[: len(views)], hashes, MOST_DIFFERING_BITS):
+        # Pairs that are already connected need no second look.
+        first, second = groups[owners[pairs]]
+        unconnected = pairs[:, first != second]
+        parts = (unconnected[:, at : at + PAIRS_TOGETHER] for at in range(0, unconnected.shape[1], PAIRS_TOGETHER))
+        if alike := [found for part in parts if (found := confirmed(part)).size]:
+            ends = groups[owners[np.hstack(alike)]]
+            links = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(len(pictures),) * 2)
+            groups = connected_components(links, directed=False)[1][groups]
+    return groups.tolist()
+
+
+def resembling(pictures: Sequence[Appearance], phashes: Sequence[int]) -> set[int]:
+    """Return the positions of the pictures whose innermost view has a hash close to one of `phashes`."""
+    own = _hashes([picture[-1] for picture in pictures])
+    pairs = _close_pairs(own, np.array(phashes, np.uint64), MOST_DIFFERING_BITS_UNCONFIRMED)
+    return {position % len(pictures) for found, _ in pairs for position in found.tolist()}
+
+
+def _hashes(views: Sequence[View]) -> np.ndarray:
+    return np.array([view.phash for view in views] + [view.mirrored_phash for view in views], np.uint64)
+
+
+def _close_pairs(queries: np.ndarray, hashes: np.ndarray, most_bits: int) -> Iterator[np.ndarray]:
+    """Yield (2, n) positions in `queries` and in `hashes`, of values that differ in at most `most_bits` bits.
+
+    This is multi-index hashing (Norouzi et al., 2012): two close hashes nearly agree in one of their four quarters.
+    """
+    if not len(hashes):
+        return
+    flips = np.flatnonzero(np.bitwise_count(np.arange(2**16)) <= min(2, most_bits // 4)).astype(np.uint64)
+    for _quarter in range(4):
+        queries, hashes = (values << 16 | values >> 48 for values in (queries, hashes))
+        query_order, order = np.argsort(queries, kind="stable"), np.argsort(hashes, kind="stable")
+        asked, table = queries[query_order], hashes[order]
+        for flip in flips:
+            start = np.searchsorted(table, asked ^ (flip << 48)) - NEIGHBOURS // 2
+            places = (np.arange(NEIGHBOURS)[:, None] + start).clip(0, len(table) - 1)
+            found = np.flatnonzero(np.bitwise_count(table[places] ^ asked) <= most_bits)
+            yield np.stack([query_order[found % len(asked)], order[places.flat[found]]])
+
+
+def _edges(thumbnails: np.ndarray) -> np.ndarray:
+    """Return unit vectors. The square root keeps a few strong edges, such as a horizon, from outweighing the rest."""
+    steps = np.hstack(
+        [np.diff(thumbnails.astype(np.float32), axis=axis).reshape(len(thumbnails), -1) for axis in (1, 2)]
+    )
+    steps = np.sign(steps) * np.sqrt(np.abs(steps))
+    return steps / np.linalg.norm(steps, axis=1, keepdims=True).clip(min=1e-6)

@@ -1,0 +1,60 @@
+"""The split that a folder already has: train, val and test, wherever in the paths they stand."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from patchsweep.errors import InputError, some_of
+
+PART_FOLDER = re.compile(
+    r"(?:.*[-_ ])?(train|val|test)(?:ing|id|idation|val)?(?:[-_ ]?(?:set|data|images|\d+))?", re.IGNORECASE
+)
+
+
+class Part(NamedTuple):
+    """Images, by their paths relative to `folder`."""
+
+    folder: Path
+    names: list[str]
+
+    @property
+    def has_subfolders(self) -> bool:
+        return any("/" in name for name in self.names)
+
+
+def split_parts(root: Path, names: Sequence[str]) -> dict[str, Part]:
+    """Return the parts under the keys train, val and test, or nothing for a folder that is not split."""
+    part_of = cache(_part_of)
+    grouped: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in names:
+        role, folder = part_of(name.rpartition("/")[0])
+        grouped[role][folder].append(name)
+    outside = [name for members in grouped.pop("", {}).values() for name in members]
+    if outside and len(grouped) < 2:  # A class may well be called train.
+        return {}
+    if 2 * len(outside) > len(names):
+        folders = some_of(folder for part in grouped.values() for folder in part)
+        raise InputError(
+            f"{root} has a split ({folders}), but most of its images lie outside it, such as {outside[0]}. "
+            "Set data.root and data.test_root to the folders that you mean."
+        )
+    return {role: _part(root, folders) for role, folders in grouped.items()}
+
+
+def _part_of(folder: str) -> tuple[str, str]:
+    """Return the role of the first subfolder in this path that names a part, and the path up to there."""
+    steps = folder.split("/")
+    for depth, step in enumerate(steps, 1):
+        if match := PART_FOLDER.fullmatch(step):
+            return match[1].lower(), "/".join(steps[:depth])
+    return "", ""
+
+
+def _part(root: Path, folders: dict[str, list[str]]) -> Part:
+    if len(folders) > 1:  # As in cat/train and dog/train, whose first folder is the class.
+        return Part(root, sorted(name for members in folders.values() for name in members))
+    [(folder, members)] = folders.items()
+    return Part(root / folder, [name.removeprefix(f"{folder}/") for name in members])

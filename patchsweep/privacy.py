@@ -1,0 +1,46 @@
+"""Keeping the user's paths and image names out of what is made for sharing: reports, W&B runs and saved detectors."""
+
+import re
+from pathlib import PureWindowsPath
+from typing import Any
+
+PATH_KEY = re.compile(r"(^|[.+_])(root|checkpoint|cfg|path|dir|store|runs|class_names)$")
+PATH_START = r"(~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)"
+# What a message puts before a list of files.
+FILES_FOLLOW = "The files: "
+# That, an absolute path, a relative one with an extension, or a clause that ends in an image's name.
+FILES_IN_TEXT = re.compile(
+    rf"""{FILES_FOLLOW}|(?<![^\s'"(=:]){PATH_START}\S|[^\s'"(=]*[/\\]\S*\.[A-Za-z]\w+"""
+    r"|(^|(?<=[:.] ))((?![:.] ).)*\.(?i:jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|p[pg]m|avif)\b"
+)
+WITHHELD = "(a local path)"
+
+
+def is_path(key: str, value: object) -> bool:
+    """A key such as victim.name may hold a hub name or a folder."""
+    if not isinstance(value, str) or value in ("", "null"):
+        return False
+    return bool(PATH_KEY.search(key) or re.match(rf"(local-dir:|{PATH_START})", value))
+
+
+def last_part(path: str) -> str:
+    return PureWindowsPath(path).name or path  # This class knows both separators.
+
+
+def public_name(name: str) -> str:
+    return last_part(name) if is_path("", name) else name
+
+
+def public_settings(settings: Any, key: str = "") -> Any:
+    if isinstance(settings, dict):
+        return {name: public_settings(value, str(name)) for name, value in settings.items()}
+    if isinstance(settings, list):
+        return [public_settings(value, key) for value in settings]
+    return WITHHELD if is_path(key, settings) else settings
+
+
+def public_text(text: str) -> str:
+    """Cut a message where it starts to name files, since nothing tells where a name with spaces ends."""
+    if match := FILES_IN_TEXT.search(text):
+        return f"{text[: match.start()]}… (The rest names local files, and is in the job's own files.)"
+    return text

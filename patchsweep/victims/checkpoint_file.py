@@ -1,0 +1,83 @@
+"""Reading the tensors and the class names out of a checkpoint, without running anything that it holds."""
+
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from patchsweep.errors import InputError, some_of
+
+# Training scripts save their arguments beside the weights. Objects of these kinds are read as empty stand-ins.
+SETTINGS_TYPES = re.compile(
+    r"(argparse|pathlib|omegaconf|datetime|typing)\..+|types\.SimpleNamespace|collections\.defaultdict"
+    r"|torch\.torch_version\.TorchVersion|builtins\.(dict|list|int|float|str|bool|tuple)"
+)
+_ARRAY_BUILDERS = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
+NUMPY_TYPES: list[Any] = [
+    *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}, *_ARRAY_BUILDERS),
+    *((builder, f"numpy.core.multiarray.{builder.__name__}") for builder in _ARRAY_BUILDERS),  # type: ignore[union-attr]
+]
+CLASS_KEYS = ("classes", "class_names", "class_to_idx", "idx_to_class", "id2label", "label2id")
+
+
+class _StandIn:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def read_checkpoint(path: Path) -> Mapping[str, Any]:
+    if not path.is_file():
+        raise InputError(f"victim.checkpoint={path} is not a file. Give the path of a state dict or safetensors file.")
+    advice = "Save it with torch.save(model.state_dict(), path) or as safetensors."
+    with path.open("rb") as file:
+        start = file.read(1024)
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"victim.checkpoint={path} is a Git LFS pointer. Fetch the weights with: git lfs pull")
+    others: list[str] = []
+    try:
+        if start[8:9] == b"{":
+            return load_file(path)
+        if start.startswith(b"PK"):
+            others = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        stand_ins = [(_StandIn, name) for name in {*others, "argparse.Namespace"} if SETTINGS_TYPES.fullmatch(name)]
+        with torch.serialization.safe_globals([*NUMPY_TYPES, *stand_ins]), path.open("rb") as file:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged or foreign file fails in ways that differ by format.
+        if "TorchScript" in str(error):
+            raise InputError(f"victim.checkpoint={path} is TorchScript, which is a program. {advice}") from error
+        if unsafe := [name for name in others if not (SETTINGS_TYPES.fullmatch(name) or name.startswith("numpy"))]:
+            raise InputError(
+                f"victim.checkpoint={path} holds more than tensors and plain values: {some_of(unsafe, 3)}. "
+                f"Loading those could run code. {advice}"
+            ) from error
+        raise InputError(f"victim.checkpoint={path} is damaged, or is no PyTorch checkpoint. {advice}") from error
+    if not isinstance(content, Mapping):
+        raise InputError(f"victim.checkpoint={path} holds a {type(content).__name__}, not a dictionary. {advice}")
+    return content
+
+
+def named_tensors(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors of nested dictionaries under dotted names, and a stored mean and std as tensors too."""
+    for key, value in content.items():
+        name = f"{prefix}{key}".replace("_orig_mod.", "")  # torch.compile adds this.
+        if isinstance(value, Mapping):
+            yield from named_tensors(value, f"{name}.")
+        elif isinstance(value, Tensor):
+            yield name, value
+        elif key in ("mean", "std") and not prefix and isinstance(value, list | tuple | np.ndarray):
+            yield name, torch.tensor(np.array(value, float))
+        elif isinstance(value, list | tuple):
+            yield from named_tensors({str(number): item for number, item in enumerate(value)}, f"{name}.")
+
+
+def recorded_classes(content: Mapping[str, Any]) -> Any:
+    """Return the list or the dictionary of class names that a training script saved, or None."""
+    return next((content[key] for key in CLASS_KEYS if isinstance(content.get(key), list | tuple | Mapping)), None)
