@@ -49,6 +49,7 @@ bench: .venv/bench-installed ## Run the benchmarks on the photographs in DATA=fo
 	$(BIN)/python -m benchmarks.success "$(DATA)"
 	$(BIN)/python -m benchmarks.versus_art "$(DATA)"
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.folders
 	$(BIN)/python -m benchmarks.saliuitl "$(DATA)"
 	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.kills

@@ -7,7 +7,7 @@ has edited since counts as theirs.
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from tempfile import mkdtemp
@@ -42,9 +42,13 @@ def reserve(folder: Path, names: Iterable[str]) -> None:
     _append(folder, {name: None for name in names if not (folder / name).exists()})
 
 
-def adopt(folder: Path, subfolders: Iterable[Path]) -> None:
+def adopt(folder: Path, subfolders: Sequence[Path]) -> None:
     """Record what a library has written for us, in subfolders that hold nothing else."""
     _append(folder, _checksums(folder, subfolders))
+    # An empty folder has no record, and would outlast the run.
+    for path in sorted((path for top in subfolders for path in (top, *top.rglob("*"))), reverse=True):
+        with suppress(OSError):
+            path.rmdir()
 
 
 def own_files(folder: Path, wanted: Callable[[str], object] = bool, *, reserved: bool = True) -> list[str]:

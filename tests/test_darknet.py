@@ -197,3 +197,33 @@ def test_a_letterbox_keeps_the_whole_picture_and_maps_back(size, inside):
     pixels = preprocessing(Image.new("RGB", size, "white"))
     assert list(Image.fromarray(pixels[0] == 255).getbbox()) == inside and set(np.unique(pixels)) == {128, 255}
     assert preprocessing.in_photograph(torch.tensor([inside]).float(), *size[::-1]).tolist() == [[0, 0, *size]]
+
+
+@pytest.mark.parametrize("filters", [4, 12])
+def test_a_shortcut_between_unequal_channel_counts_gives_opencvs_outputs(tmp_path, filters):
+    net = Description(32, 32)
+    net.conv(3, 8, 3, 2)
+    net.conv(8, filters, 3)
+    net.add("shortcut", **{"from": -2}, activation="leaky")
+    net.conv(filters, 8, 1, activation="linear")
+    net.add("yolo", mask=0, anchors="10,14", classes=3, num=1, thresh=0)
+    files = net.write(tmp_path)
+    assert_as_opencv(load(*files), *files, torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0)))
+
+
+@pytest.mark.parametrize(
+    ("line", "letterbox", "has_bars"),
+    [
+        ("", None, True),
+        ("letter_box=0\n", None, False),
+        ("letter_box=1\n", False, False),
+        ("letter_box=0\n", True, True),
+    ],
+)
+def test_images_are_letterboxed_unless_the_cfg_or_the_user_says_otherwise(tmp_path, line, letterbox, has_bars):
+    net = tiny(64, 64)
+    net.text = net.text.replace("[net]\n", f"[net]\n{line}")
+    preprocessing = load(*net.write(tmp_path), letterbox=letterbox).preprocessing
+    assert (preprocessing(Image.new("RGB", (200, 100))) == 128).any() == has_bars
+    box = preprocessing.in_photograph(torch.tensor([[16.0, 24, 48, 40]]), 100, 200)
+    assert box.tolist() == [[50, 25, 150, 75] if has_bars else [50, 37.5, 150, 62.5]]

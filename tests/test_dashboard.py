@@ -106,3 +106,22 @@ def test_a_fine_tuning_run_uploads_too(cli, program, service):
     [run] = service.runs
     logged = [row["head/validation_loss"] for row in service.history(run)]
     assert logged == pytest.approx(pd.read_parquet(tuned / "epochs.parquet").validation_loss.tolist())
+
+
+@pytest.mark.parametrize("refusal", [409, 410])
+def test_a_deleted_run_goes_up_again_under_one_new_id(cli, program, service, refusal):
+    made = cli("-m", "seed=0,1", "test=as_trained", *ONLINE)
+    service.refusal = refusal
+    service.delete(deleted := runs_of(service)["job-0"])
+    for _ in range(2):
+        outcome = program(*DASHBOARD, f"report.runs={made.folder}", "logger.timeout=8", folder="upload")
+        runs = runs_of(service)
+        assert outcome.code == 0 and set(runs) == {"job-0", "job-1", "summary"} and runs["job-0"] != deleted
+        assert len(losses(service, runs["job-0"])) == 4
+
+
+def test_asking_for_an_upload_outweighs_the_environments_mode(cli, service, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert cli("test=as_trained", *ONLINE).code == 0 and set(runs_of(service)) == {"job-0", "summary"}
+    sent = json.dumps([service.runs, list(service.streams.values())]).encode() + b"".join(service.files.values())
+    assert str(tmp_path.parent).encode() not in sent

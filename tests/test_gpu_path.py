@@ -22,7 +22,7 @@ def on_gpu(monkeypatch):
     """Makes the settings that a GPU of this size would get."""
 
     def settings(*overrides, memory=80 * GIGABYTE, has_bfloat16=True):
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(trainer_module, "gpu_problem", lambda: None)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
         monkeypatch.setattr(trainer_module, "gpu_memory", lambda: memory)
         return TrainerSettings.parse(composed(*overrides)["trainer"])

@@ -168,3 +168,25 @@ def test_an_own_detector_is_never_attacked_through_a_sigmoid_in_bfloat16(program
     assert program(*own, "trainer.precision=auto").code == 0
     forced = program(*own, "trainer.precision=bf16-mixed")
     assert forced.code == 1 and "Call .float()" in forced.out
+
+
+def small_detr(folder, id2label, dtype=torch.float32):
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.DetrConfig(backbone_config=backbone, num_queries=4, id2label=id2label, **sizes)
+    transformers.DetrForObjectDetection(config).to(dtype).save_pretrained(folder)
+    return ["victim=detr", f"victim.name={folder}", "victim.input_size=32"]
+
+
+def test_a_detr_in_half_precision_loads_and_goes_by_its_folders_name(tmp_path):
+    victim = load(*small_detr(tmp_path / "mine", {0: "cat", 1: "dog"}, torch.float16))
+    assert victim.outputs(victim.probe()).scores.dtype == torch.float32
+    assert (victim.name, victim.classes.names) == ("mine", ["cat", "dog"])
+
+
+def test_a_detr_whose_ids_start_at_one_needs_its_names_in_order(tmp_path):
+    own = small_detr(tmp_path / "mine", {1: "cat", 2: "dog"})
+    with pytest.raises(InputError, match=r"runs from 1 to 2.*victim.class_names"):
+        load(*own)
+    (tmp_path / "names.txt").write_text("cat\ndog\n")
+    assert load(*own, f"victim.class_names={tmp_path}/names.txt").classes.index("dog") == 1

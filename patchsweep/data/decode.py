@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -69,7 +70,7 @@ def read_image(path: Path, bit_depth: int | None = None) -> Image.Image:
                 raise InputError(f"{path} has 32-bit pixels, whose range is unknown")
             is_grey = image.mode.startswith("I")
             # Pillow reads only the upper bytes of a 16-bit colour file.
-            is_deep_colour = not is_grey and any(";16B" in str(t.args) or ";16L" in str(t.args) for t in image.tile)
+            is_deep_colour = not is_grey and any(re.search(r";16[BLN]", str(tile.args)) for tile in image.tile)
             ImageOps.exif_transpose(image, in_place=True)
             if is_grey:
                 return _in_8_bits(np.asarray(image), bit_depth, path).convert("RGB")

@@ -107,7 +107,7 @@ class DataSource(Schema):
             del found["test"]
         roles = [role for role in ("train", "val", "test") if role in found]
         if len(roles) > 1:
-            notes.append(f"The folder's own split is followed, and its {roles[-1]} part is the one to test on.")
+            notes.append(f"The folder's own split is followed: {', '.join(roles)}.")
         return [found[role] for role in roles] or [Part(root, names)], notes
 
     def read_part(self, part: Part, seed: int, lookup: ClassLookup, most: int | None = None) -> Listing:

@@ -23,6 +23,8 @@ class Found:
 
 def find_pictures(root: Path) -> Found:
     """Links are followed last, so that a picture with a real path under `root` goes by that one."""
+    if layout.is_output_folder(root):
+        raise InputError(f"{root} holds the results of a run, whose figures are pictures too. Give a folder of images.")
     found, real_root = Found(), root.resolve()
     waiting = deque((entry.name, entry, real_root) for entry in _entries(root))
     links: deque[tuple[str, os.DirEntry, Path]] = deque()

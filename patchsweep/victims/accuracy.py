@@ -5,9 +5,10 @@ from functools import lru_cache
 from itertools import islice
 
 import torch
-from scipy.stats import binomtest
+from scipy.stats import wilcoxon
 from timm.data import constants
 from torch import Tensor
+from torch.nn import functional
 
 from patchsweep.data.example import Example, batches
 from patchsweep.data.splits import Splits
@@ -22,7 +23,7 @@ USUAL_NORMALISATIONS = [
     (constants.IMAGENET_INCEPTION_MEAN, constants.IMAGENET_INCEPTION_STD),
     ((0, 0, 0), (1, 1, 1)),
 ]
-SIGNIFICANCE = 0.001
+SIGNIFICANCE, COMPARED_IMAGES = 0.001, 128
 
 
 def check_accuracy(victim: Victim, splits: Splits, min_accuracy: float | None, device: str) -> None:
@@ -35,13 +36,15 @@ def check_accuracy(victim: Victim, splits: Splits, min_accuracy: float | None, d
 
 @lru_cache(maxsize=8)  # The jobs of a sweep mostly share their victim and images.
 def _check(victim: Victim, examples: tuple[Example, ...], min_accuracy: float | None, device: str) -> None:
-    is_right = _is_right(victim.to(device), examples)
-    accuracy, chance = is_right.double().mean().item(), 1 / len(victim.classes)
+    is_right, losses = _outcomes(victim.to(device), examples)
+    accuracy, chance = is_right.mean().item(), 1 / len(victim.classes)
     limit = chance + SHARE_ABOVE_CHANCE * (1 - chance) if min_accuracy is None else min_accuracy
     measured = f"{victim.name} has a clean accuracy of {accuracy:.0%} on {len(examples)} images"
     override = "If this is the model as you use it, set victim.min_accuracy to an accuracy that it reaches."
-    if min_accuracy is None and not victim.has_own_normalisation and (better := _better(victim, examples, is_right)):
-        raise InputError(f"{measured}, and of {better}. Set those to what it was trained with.\n{override}")
+    if min_accuracy is None and not victim.has_own_normalisation:
+        compared = (part[:COMPARED_IMAGES] for part in (is_right, losses))
+        if better := _better_normalisation(victim, examples[:COMPARED_IMAGES], *compared, limit):
+            raise InputError(f"{measured}, and of {better}. Set those to what it was trained with.\n{override}")
     if accuracy < limit:
         raise InputError(
             f"{measured}, under the limit of {limit:.0%}. The likely causes are classes in another order than its "
@@ -50,31 +53,34 @@ def _check(victim: Victim, examples: tuple[Example, ...], min_accuracy: float | 
         )
 
 
-def _better(victim: Victim, examples: Sequence[Example], is_right: Tensor) -> str | None:
-    """Describe the usual normalisation under which the victim does best, if McNemar's test finds it clearly better."""
-    wrong, right = ([e for e, ok in zip(examples, is_right.tolist(), strict=True) if ok == kind] for kind in (0, 1))
-    gains = {}
-    for usual in USUAL_NORMALISATIONS:
-        won = int(_is_right(victim, wrong, usual).sum()) if len(wrong) > 9 else 0
-        if 0.5**won < SIGNIFICANCE:  # Otherwise not even losing nothing would make it clear.
-            lost = int((~_is_right(victim, right, usual)).sum())
-            if binomtest(won, won + lost, alternative="greater").pvalue < SIGNIFICANCE:
-                gains[usual] = won - lost
-    if not gains:
+def _better_normalisation(
+    victim: Victim, examples: Sequence[Example], is_right: Tensor, losses: Tensor, limit: float
+) -> str | None:
+    """Describe a usual normalisation that raises the accuracy and, by Wilcoxon's test, clearly lowers the loss.
+
+    A wrong one may cost only a few points of accuracy, and still take a quarter off a patch's success.
+    """
+    accuracies = {}
+    for usual in set(USUAL_NORMALISATIONS) - {(victim.preprocessing.mean, victim.preprocessing.std)}:
+        now_right, new_losses = _outcomes(victim, examples, usual)
+        is_more_accurate = now_right.mean() > is_right.mean() and now_right.mean() >= limit
+        if is_more_accurate and wilcoxon(losses - new_losses, alternative="greater").pvalue < SIGNIFICANCE:
+            accuracies[usual] = now_right.mean().item()
+    if not accuracies:
         return None
-    best = max(gains, key=gains.__getitem__)
+    best = max(accuracies, key=accuracies.__getitem__)
     mean, std = (",".join(map(str, values)) for values in best)
-    return f"{(len(right) + gains[best]) / len(examples):.0%} with victim.mean=[{mean}] victim.std=[{std}]"
+    return f"{accuracies[best]:.0%} with victim.mean=[{mean}] victim.std=[{std}]"
 
 
-def _is_right(victim: Victim, examples: Sequence[Example], normalisation: tuple | None = None) -> Tensor:
-    outcomes = []
-    for batch, images in batches(examples, victim.preprocessing):
+def _outcomes(victim: Victim, examples: Sequence[Example], normalisation: tuple | None = None) -> tuple[Tensor, Tensor]:
+    """Return 1 or 0 for whether each image is classified rightly, and its cross-entropy."""
+    parts = []
+    for _, images in batches(examples, victim.preprocessing):
         images = images.to(victim.device)
         if normalisation:  # The victim's own is undone in advance.
             mean, std = (images.new_tensor(values).view(3, 1, 1) for values in normalisation)
             images = (images - mean) / std * victim.std + victim.mean
-        outcomes += [
-            example.label == int(answer) for example, answer in zip(batch, victim.predict(images), strict=True)
-        ]
-    return torch.tensor(outcomes, dtype=torch.bool)
+        parts.append(victim.outputs(images).cpu().double())
+    logits, labels = torch.cat(parts), torch.tensor([example.label for example in examples])
+    return (logits.argmax(dim=1) == labels).double(), functional.cross_entropy(logits, labels, reduction="none")

@@ -51,7 +51,7 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
         with torch.serialization.safe_globals([*NUMPY_TYPES, *stand_ins]), path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged or foreign file fails in ways that differ by format.
-        if "TorchScript" in str(error):
+        if "torchscript" in str(error).lower():
             raise InputError(f"victim.checkpoint={path} is TorchScript, which is a program. {advice}") from error
         if unsafe := [name for name in others if not (SETTINGS_TYPES.fullmatch(name) or name.startswith("numpy"))]:
             raise InputError(
