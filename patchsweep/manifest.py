@@ -15,7 +15,7 @@ from tempfile import mkdtemp
 from patchsweep.hashing import file_digest
 from patchsweep.layout import MANIFEST
 
-DRAFT_PREFIX = ".patchsweep-draft-"
+DRAFT_PREFIX = ".draft-of-patchsweep-"
 
 
 @contextmanager

@@ -6,11 +6,9 @@ from typing import Any
 
 PATH_KEY = re.compile(r"(^|[.+_])(root|checkpoint|cfg|path|dir|store|runs|class_names)$")
 PATH_START = r"(~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)"
-# What a message puts before a list of files.
-FILES_FOLLOW = "The files: "
-# That, an absolute path, a relative one with an extension, or a clause that ends in an image's name.
+# An absolute path, a relative one with an extension, a clause that ends in an image's name, or attack=folder's list.
 FILES_IN_TEXT = re.compile(
-    rf"""{FILES_FOLLOW}|(?<![^\s'"(=:]){PATH_START}\S|[^\s'"(=]*[/\\]\S*\.[A-Za-z]\w+"""
+    rf"""Over a quarter of the pixels of |(?<![^\s'"(=:]){PATH_START}\S|[^\s'"(=]*[/\\]\S*\.[A-Za-z]\w+"""
     r"|(^|(?<=[:.] ))((?![:.] ).)*\.(?i:jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|p[pg]m|avif)\b"
 )
 WITHHELD = "(a local path)"

@@ -159,7 +159,7 @@ def test_a_scan_and_the_api_give_boxes(detect, saved_on_boxes, tmp_path):
         (["~victim.class_names"], "no class 'person'. Its 2 classes have indices only"),
         (["~victim.cfg"], "victim.cfg is not set"),
         (["victim.checkpoint=missing.weights"], "Cannot read victim.checkpoint"),
-        (["victim.confidence=0.9999999"], "finds no person in the 15 training images"),
+        (["victim.confidence=0.9999999", "data.join_near_copies=false"], "finds no person in the 15 training images"),
         (["attack=eot"], "attack=eot is for classifiers"),
         (["location=max_saliency"], "the boxes give the patches' places"),
         (["scenario=triangle", "attack.shape=circle"], "cuts a square patch"),

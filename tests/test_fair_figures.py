@@ -111,3 +111,14 @@ def test_a_scan_flags_a_patch_outside_the_victims_crop(cli, saved_defense, tmp_p
     clean, patched = table[:8], table[8:]
     assert patched.flagged.all() and patched["mask"].notna().all() and clean.flagged.sum() <= 2
     assert patched.recovered.tolist() == clean.recovered.tolist()
+
+
+def test_a_saved_defense_is_measured_with_the_recovery_that_it_was_saved_with(job, tmp_path):
+    def guard(*overrides):
+        checked = job(*overrides)
+        return checked.settings.defense.guard(checked.bench)
+
+    guard(*QUICK_DETECTOR, "defense.recovery.fill=mean").save(tmp_path / "saved.safetensors")
+    saved = ["defense=saliuitl", f"defense.path={tmp_path}/saved.safetensors"]
+    assert guard(*saved).recovery.fill == "mean"
+    assert guard(*saved, "defense.recovery.fill=biharmonic").recovery.fill == "biharmonic"

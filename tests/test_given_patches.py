@@ -39,7 +39,8 @@ def test_a_patch_is_not_tested_on_its_training_images_unawares(cli, job, tiny_fi
     tested = set(pd.read_parquet(reseeded.folder / "records.parquet").image)
     assert 0 < len(tested) < 12 and not tested & trained_on and "Left out of the test" in reseeded.out
     asked_for = cli(*given, f"data.test_root={tiny_files}/images", folder="asked")
-    assert "trained on 24 of these test images" in asked_for.out
+    assert not set(pd.read_parquet(asked_for.folder / "records.parquet").image) & trained_on
+    assert "was trained on them: 24 images" in asked_for.out
 
 
 def test_a_patch_keeps_its_class_when_the_names_are_numbers(cli, tmp_path):
@@ -59,9 +60,10 @@ def test_patches_by_victims_give_a_transfer_table(cli, tiny_files, tmp_path, red
     Image.new("RGBA", (300, 150), (0, 0, 255, 51)).save(tmp_path / "blue é.png")
     torch.save(torch.load(tiny_files / "weights.pt") | {"fc.bias": torch.ones(5)}, tmp_path / "other.pt")
     victims = f"victim.checkpoint={tiny_files}/weights.pt,other.pt"
-    outcome = cli("-m", *FILE, "attack.path=red.png,blue é.png", victims, f"data.test_root={tiny_files}/images")
+    sweep = ["-m", *FILE, "attack.path=red.png,blue é.png", victims, f"data.test_root={tiny_files}/images"]
+    outcome = cli(*sweep, "target=toaster")
     assert outcome.code == 0 and (outcome.folder / "sweep-grid.png").is_file()
-    assert "names no target, and was scored for toaster" in outcome.out and "as trained" not in outcome.out
+    assert "Warning" not in outcome.out and "as trained" not in outcome.out
     summary = patchsweep.read_sweep(outcome.folder)
     assert summary.query("metric == 'obtrusiveness'").value.tolist() == pytest.approx([1, 1, 0.1, 0.1])
     assert set(summary.query("metric == 'clean_accuracy'").n) == {40}
@@ -76,6 +78,7 @@ def test_patches_by_victims_give_a_transfer_table(cli, tiny_files, tmp_path, red
         (["attack.path=text.png"], "text.png is not an image"),
         (["attack.path=clear.png"], "wholly transparent"),
         (["attack.path=huge.png"], "2048 px"),
+        (["attack.path=red.png"], "Set target.classes"),
         (["attack.path=red.png", "target.classes=banana"], "no class 'banana'"),
     ],
 )

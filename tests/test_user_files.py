@@ -73,7 +73,9 @@ def test_a_file_that_appears_during_the_run_is_not_replaced(tmp_path):
 
 def test_a_manifest_cannot_reach_outside_its_folder(tmp_path):
     plant(tmp_path, "thesis.tex", "run/kept")
-    (tmp_path / "run/.patchsweep-files").write_text(json.dumps({"../thesis.tex": None, f"{tmp_path}/thesis.tex": None}))
+    (tmp_path / "run/.written-by-patchsweep").write_text(
+        json.dumps({"../thesis.tex": None, f"{tmp_path}/thesis.tex": None})
+    )
     assert manifest.own_files(tmp_path / "run") == []
 
 
@@ -138,7 +140,7 @@ def test_paths_that_end_alike_still_tell_their_jobs_apart(cli, tiny_files, tmp_p
         "FileNotFoundError: No such file: 'C:\\secret\\x'",
         "InputError: secret/one.dcm is not an image",
         "Copies count once: secret, Jane (1).JPG, b.png.",
-        "Check the names. The files: secret, more.",
+        "Check the names. Over a quarter of the pixels of secret, more differ.",
     ],
 )
 def test_a_message_is_cut_where_it_names_files(text):

@@ -12,12 +12,13 @@ attributes: [active_cells, clusters, distance_mean, distance_std]
 # DBSCAN's, for detection and recovery.
 eps: 1
 min_samples: 4
+# Unset, these are a saved detector's own, or else 20, clustered, biharmonic and 2.
 recovery:
-  thresholds: 20
-  cells: clustered
-  fill: biharmonic
+  thresholds: null
+  cells: null
+  fill: null
   # The masks in a row that must give the same new label. The paper stops at 1.
-  agreeing: 2
+  agreeing: null
 training:
   # The detector's own attacks: this many of each scenario, with size and steps as in attack=per_image.
   scenarios: [single, double, quadruple, triangle]

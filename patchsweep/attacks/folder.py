@@ -12,7 +12,6 @@ from patchsweep.attacks.per_image import PerImageAttack
 from patchsweep.data.example import Example, load_batch
 from patchsweep.data.listing import every_image
 from patchsweep.errors import InputError, some_of
-from patchsweep.privacy import FILES_FOLLOW
 from patchsweep.schema import UserPath, shipped
 from patchsweep.victims.preprocessing import LETTERBOX
 
@@ -116,7 +115,6 @@ class _Pairs(AttackedImages):
         is_letterboxed = self.preprocessing.crop_mode == LETTERBOX
         framing = "the letterbox, centred between bars of grey 128" if is_letterboxed else "victim.crop_pct"
         return [
-            "Over a quarter of the pixels of some attacked images differ from the clean original's. If that is not "
-            f"the patch, the partner is wrong or was cropped otherwise, so check the names and {framing}. "
-            f"{FILES_FOLLOW}{some_of(self.unlike, 3)}."
+            f"Unless its patch is very large, an attacked image has the wrong partner or another crop: check the names "
+            f"and {framing}. Over a quarter of the pixels of {some_of(self.unlike, 3)} differ from the clean original's."
         ]

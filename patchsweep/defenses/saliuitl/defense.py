@@ -1,6 +1,5 @@
 """`defense=saliuitl`: its settings, and the way from them to a fitted defense."""
 
-import logging
 from typing import Annotated
 
 from pydantic import Field
@@ -11,13 +10,12 @@ from patchsweep.defenses.base import Defense
 from patchsweep.defenses.saliuitl.detector import load_saved
 from patchsweep.defenses.saliuitl.ensemble import MOST_CELLS, Ensemble
 from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
-from patchsweep.defenses.saliuitl.recovery import Recovery
+from patchsweep.defenses.saliuitl.recovery import Recovery, RecoverySettings
 from patchsweep.defenses.saliuitl.training import Training
 from patchsweep.errors import InputError
-from patchsweep.schema import Many, UserPath, shipped
+from patchsweep.schema import Many, UserPath
 from patchsweep.victims.tap import tap_of
 
-log = logging.getLogger(__name__)
 FALSE_ALARM_RATES = (0.02, 0.01, 0.05, 0.1, 0.2, 0.5)
 
 
@@ -27,7 +25,7 @@ class Saliuitl(Defense, Ensemble):
     path: UserPath | None
     layer: str | None
     false_alarm_rate: Many[Annotated[float, Field(gt=0, lt=1)]]
-    recovery: Recovery
+    recovery: RecoverySettings
     training: Training
 
     @property
@@ -48,7 +46,7 @@ class Saliuitl(Defense, Ensemble):
         return known_images(load_saved(self.path).about) if self.path else set()
 
     def check(self, bench: Workbench) -> None:
-        if bench.victim.finds_boxes and self.recovery.agreeing != shipped("defense/saliuitl")["recovery"]["agreeing"]:
+        if bench.victim.finds_boxes and self.recovery.agreeing not in (None, Recovery().agreeing):
             raise InputError("On a detector, recovery tries every mask. Leave defense.recovery.agreeing out.")
         if self.path:
             load_saved(self.path).tap_for(bench.victim, self.layer, self.ensemble)
@@ -65,15 +63,7 @@ class Saliuitl(Defense, Ensemble):
         if not self.path:
             tap = tap_of(bench.victim, self.layer)
             detector, epochs = self.training.fit(bench, tap, self.ensemble)
-            return SaliuitlGuard(tap, detector, self.candidates[0], self.recovery, epochs)
+            return SaliuitlGuard(tap, detector, self.candidates[0], self.recovery.over({}), epochs)
         detector = load_saved(self.path)
         tap = detector.tap_for(bench.victim, self.layer, self.ensemble)
-        if changed := [
-            f"{key}={value}"
-            for key, value in detector.about["recovery"].items()
-            if value != getattr(self.recovery, key)
-        ]:
-            log.warning(
-                "Recovery follows this command's defense.recovery; the file was saved with %s", " ".join(changed)
-            )
-        return SaliuitlGuard(tap, detector, self.candidates[0], self.recovery)
+        return SaliuitlGuard(tap, detector, self.candidates[0], self.recovery.over(detector.about["recovery"]))

@@ -1,7 +1,7 @@
 """Recovery: fill ever larger salient regions, until the label changes or to gather the boxes that appear."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,11 +25,27 @@ class Recovered(NamedTuple):
     mask: Tensor  # The one that changed the label, or else the last one tried.
 
 
+Cells = Literal["clustered", "active"]
+Fill = Literal["biharmonic", "zero", "mean"]
+
+
+class RecoverySettings(Schema):
+    """The `defense.recovery` keys. An unset one is a saved detector's own, or else the usual one."""
+
+    thresholds: Thresholds | None
+    cells: Cells | None
+    fill: Fill | None
+    agreeing: PositiveInt | None
+
+    def over(self, saved: dict[str, Any]) -> "Recovery":
+        return Recovery.parse(saved | self.model_dump(exclude_none=True))
+
+
 class Recovery(Schema):
-    thresholds: Thresholds
-    cells: Literal["clustered", "active"]
-    fill: Literal["biharmonic", "zero", "mean"]
-    agreeing: PositiveInt
+    thresholds: Thresholds = 20
+    cells: Cells = "clustered"
+    fill: Fill = "biharmonic"
+    agreeing: PositiveInt = 2
 
     def recover(
         self, tap: Tap, clustering: Clustering, image: Tensor, feature_map: np.ndarray, answer: Tensor
