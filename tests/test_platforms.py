@@ -33,9 +33,10 @@ from torch import backends
 from patchsweep.devices import float32_arithmetic, without_cudnn
 
 def state():
-    readers = [torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32, lambda: backends.cuda.matmul.allow_tf32]
-    found = [part.fp32_precision for part in (backends, backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)]
-    for read in readers:
+    parts = (backends, backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)
+    found = [part.fp32_precision for part in parts]
+    older = (lambda: backends.cudnn.allow_tf32, lambda: backends.cuda.matmul.allow_tf32)
+    for read in (torch.get_float32_matmul_precision, *older):
         try:
             found.append(read())
         except RuntimeError:

@@ -115,6 +115,6 @@ class _Pairs(AttackedImages):
         is_letterboxed = self.preprocessing.crop_mode == LETTERBOX
         framing = "the letterbox, centred between bars of grey 128" if is_letterboxed else "victim.crop_pct"
         return [
-            f"Unless its patch is very large, an attacked image has the wrong partner or another crop: check the names "
-            f"and {framing}. Over a quarter of the pixels of {some_of(self.unlike, 3)} differ from the clean original's."
+            "Unless its patch is very large, an attacked image has the wrong partner or another crop: check the names "
+            f"and {framing}. Over a quarter of the pixels of {some_of(self.unlike, 3)} differ from the original's."
         ]

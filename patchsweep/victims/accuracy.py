@@ -42,8 +42,8 @@ def _check(victim: Victim, examples: tuple[Example, ...], min_accuracy: float | 
     measured = f"{victim.name} has a clean accuracy of {accuracy:.0%} on {len(examples)} images"
     override = "If this is the model as you use it, set victim.min_accuracy to an accuracy that it reaches."
     if min_accuracy is None and not victim.has_own_normalisation:
-        compared = (part[:COMPARED_IMAGES] for part in (is_right, losses))
-        if better := _better_normalisation(victim, examples[:COMPARED_IMAGES], *compared, limit):
+        first = slice(COMPARED_IMAGES)
+        if better := _better_normalisation(victim, examples[first], is_right[first], losses[first], limit):
             raise InputError(f"{measured}, and of {better}. Set those to what it was trained with.\n{override}")
     if accuracy < limit:
         raise InputError(
