@@ -37,7 +37,9 @@ def measured(count: int, *, fixed_camera: bool) -> tuple[float, float, int]:
         with ThreadPoolExecutor(MOST_THREADS) as pool:
             list(pool.map(lambda own: [Image.open(path).load() and 0 for path in own.iterdir()], Path(name).iterdir()))
         decoded = time.perf_counter()
-        splits = FolderData.parse(shipped("data/folder", {"root": name, "max_images": count})).read(0, int)
+        splits = FolderData.parse(
+            shipped("data/folder", {"root": name, "max_images": count, "join_near_copies": True})
+        ).read(0, int)
         seconds = time.perf_counter() - decoded
     return decoded - started, seconds, len(by_photograph(splits.train + splits.validation + splits.test))
 

@@ -16,6 +16,8 @@ hydra:
     formatters:
       simple: {format: "%(message)s"}
     root: {level: WARNING}
+    loggers:
+      patchsweep: {level: INFO}
   job_logging:
     handlers:
       console: {formatter: plain, stream: "ext://sys.stderr"}

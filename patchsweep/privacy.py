@@ -1,14 +1,17 @@
 """Keeping the user's paths and image names out of what is made for sharing: reports, W&B runs and saved detectors."""
 
+import os
 import re
 from pathlib import PureWindowsPath
 from typing import Any
 
 PATH_KEY = re.compile(r"(^|[.+_])(root|checkpoint|cfg|path|dir|store|runs|class_names)$")
 PATH_START = r"(~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)"
-# An absolute path, a relative one with an extension, a clause that ends in an image's name, or attack=folder's list.
+# The words that start the one list of images in a warning.
+PIXELS_OF = "Over a quarter of the pixels of "
+# An absolute path, a relative one with an extension, a clause that ends in an image's name, or that list.
 FILES_IN_TEXT = re.compile(
-    rf"""Over a quarter of the pixels of |(?<![^\s'"(=:]){PATH_START}\S|[^\s'"(=]*[/\\]\S*\.[A-Za-z]\w+"""
+    rf"""{PIXELS_OF}|(?<![^\s'"(=:]){PATH_START}\S|[^\s'"(=]*[/\\]\S*\.[A-Za-z]\w+"""
     r"|(^|(?<=[:.] ))((?![:.] ).)*\.(?i:jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|p[pg]m|avif)\b"
 )
 WITHHELD = "(a local path)"
@@ -18,7 +21,9 @@ def is_path(key: str, value: object) -> bool:
     """A key such as victim.name may hold a hub name or a folder."""
     if not isinstance(value, str) or value in ("", "null"):
         return False
-    return bool(PATH_KEY.search(key) or re.match(rf"(local-dir:|{PATH_START})", value))
+    if PATH_KEY.search(key) or re.match(rf"local-dir:|{PATH_START}", value):
+        return True
+    return "\\" in value or value.count("/") > 1 or ("/" in value and os.path.isdir(value))  # noqa: PTH112 (never raises)
 
 
 def last_part(path: str) -> str:

@@ -71,6 +71,12 @@ def test_ordinary_checkpoints_give_the_same_victim(form, weights, loaded):
     assert loaded(SAME_MODEL[form](weights)).fingerprint == loaded(weights).fingerprint
 
 
+def test_the_terminal_says_what_of_a_checkpoint_is_used(cli, weights, tmp_path):
+    torch.save({"model": weights, "ema": weights, "criterion": {"weight": torch.ones(5)}}, tmp_path / "own.pt")
+    told = cli("victim.checkpoint=own.pt", "test=as_trained").err
+    assert "averaged weights are used: ema" in told and "not loaded: criterion.weight" in told
+
+
 def test_a_key_chooses_among_several_networks(weights, loaded):
     averaged, rivals = SAME_MODEL["timm's average"](weights), {"teacher": weights, "student": spoilt(weights)}
     raw = loaded(spoilt(weights)).fingerprint
@@ -87,6 +93,8 @@ def test_a_key_chooses_among_several_networks(weights, loaded):
         lambda w: {"normalize.mean": MEAN, "normalize.std": STD} | under("model.", w),
         lambda w: {"state_dict": {"0.mean": MEAN.flatten(), "0.std": STD.flatten()} | under("1.", w)},
         lambda w: {"pixel_mean": 255 * MEAN, "pixel_std": 255 * STD} | w,
+        lambda w: {"scaler.mean": MEAN, "scaler.std": STD} | under("model.", w),
+        lambda w: {"state_dict": w, "hyper_parameters": {"mean": [0.2, 0.3, 0.4], "std": (0.3, 0.2, 0.1)}},
         lambda w: {"model": w, "mean": [0.2, 0.3, 0.4], "std": [0.3, 0.2, 0.1]},
     ],
 )
@@ -108,6 +116,8 @@ def test_a_stored_normalisation_is_applied(wrap, weights, loaded):
         (lambda w: under("model.", w) | {"temperature": torch.tensor(2.0)}, "temperature"),
         (lambda w: under("model.", w) | {"normalize.mean": MEAN}, "normalize.mean"),
         (lambda w: {"model": w, "ema": {"shadow_params": [torch.ones(3)]}}, "shadow_params"),
+        (lambda w: under("net.", w) | {"arcface_loss.weight": torch.ones(2, 5)}, "arcface_loss.weight"),
+        (lambda w: {"model": w, "ema": {k: v for k, v in w.items() if "running" not in k}}, "checkpoint_key"),
         (lambda w: w | HEAD, "extra: head.weight"),
         (lambda w: {key.replace("fc.", "fc.1."): value for key, value in w.items()}, "fc.1.weight"),
         (lambda w: timm.create_model("test_resnet", in_chans=4).state_dict(), "4 channels"),
@@ -201,7 +211,10 @@ def test_ids_names_and_indices_work_with_any_list_of_imagenets_classes(name, tmp
         ("person\n\ncar\n", 3, ["person", "class 1", "car"]),
         ("person\n\ncar\n", 2, ["person", "car"]),
         ('{"0": "person", "2": "car"}', 3, ["person", "class 1", "car"]),
-        ("1 person\n2 car\n", 2, ["person", "car"]),
+        ("0 person\n1 car\n", 2, ["person", "car"]),
+        ("001.Albatross\n002.Auklet\n", 2, ["001.Albatross", "002.Auklet"]),
+        ('{"1": 0, "10": 1, "2": 2}', 3, ["1", "10", "2"]),
+        ('{"0": "1", "1": "10", "2": "2"}', 3, ["1", "10", "2"]),
         ("20 km/h\n30 km/h\n", 2, ["20 km/h", "30 km/h"]),
         ("[no, 007]", 2, ["no", "007"]),
     ],

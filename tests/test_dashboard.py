@@ -112,12 +112,13 @@ def test_a_fine_tuning_run_uploads_too(cli, program, service):
 def test_a_deleted_run_goes_up_again_under_one_new_id(cli, program, service, refusal):
     made = cli("-m", "seed=0,1", "test=as_trained", *ONLINE)
     service.refusal = refusal
+    report = program("task=report", f"report.runs={made.folder}", "logger=none", folder="upload").folder / "report.html"
     service.delete(deleted := runs_of(service)["job-0"])
     for _ in range(2):
         outcome = program(*DASHBOARD, f"report.runs={made.folder}", "logger.timeout=8", folder="upload")
         runs = runs_of(service)
         assert outcome.code == 0 and set(runs) == {"job-0", "job-1", "summary"} and runs["job-0"] != deleted
-        assert len(losses(service, runs["job-0"])) == 4
+        assert len(losses(service, runs["job-0"])) == 4 and report.exists()
 
 
 def test_asking_for_an_upload_outweighs_the_environments_mode(cli, service, monkeypatch, tmp_path):

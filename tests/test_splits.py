@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from skimage import data as photographs
+from sklearn.datasets import load_digits
 
 from patchsweep.data.decode import read_photo
 from patchsweep.data.near_copies import _close_pairs, appearance_of, group_numbers
@@ -20,6 +21,8 @@ COPIES = {
     "resized": lambda image: image.resize((77, 60)),
     "brightened": lambda image: ImageEnhance.Brightness(image).enhance(1.2),
     "mirrored": ImageOps.mirror,
+    "turned": lambda image: image.transpose(Image.Transpose.ROTATE_90),
+    "cropped": lambda image: image.crop((10, 8, 150, 120)),
     "letterboxed": lambda image: ImageOps.pad(image, (200, 200), color="grey"),
     "next frame": lambda image: image.transform(image.size, Image.Transform.EXTENT, (2, 1, 160, 128)),
 }
@@ -47,7 +50,7 @@ def test_near_copies_are_one_photograph_in_the_split(tmp_path, seed):
     found = folder(tmp_path, seed=seed)
     train, validation, test = map(scenes_of, (found.train, found.validation, found.test))
     assert (len(train), len(validation), len(test), len(train | validation | test)) == (12, 2, 6, 20)
-    assert len(found.test) == 30 and scenes_of(found.test[:6]) == test and "30 test images show 6" in found.notes[-1]
+    assert len(found.test) == 42 and scenes_of(found.test[:6]) == test and "42 test images show 6" in found.notes[-1]
     apart = folder(tmp_path, "data.join_near_copies=false", seed=seed)
     assert scenes_of(apart.train) & scenes_of(apart.test)
 
@@ -55,7 +58,7 @@ def test_near_copies_are_one_photograph_in_the_split(tmp_path, seed):
 def test_near_copies_are_one_photograph_in_the_intervals(cli, tmp_path):
     write_with_copies(tmp_path / "copies", range(20))
     records = pd.read_parquet(cli("data.root=copies", "test=as_trained").folder / "records.parquet")
-    assert (records.image.nunique(), records.source.nunique()) == (30, 6)
+    assert (records.image.nunique(), records.source.nunique()) == (42, 6)
 
 
 def test_the_frames_of_a_pan_are_one_photograph_and_other_scenes_are_not():
@@ -103,6 +106,7 @@ def test_a_saved_patch_is_not_tested_on_copies_of_its_training_images(cli, tmp_p
     [
         ("train/images", "valid/images", "test/images"),
         ("images/train", "images/val", "images/test"),
+        ("train_split", None, "eval"),
         ("Training", None, "Testing"),
         ("set/train2017", None, "set/val2017"),
     ],
@@ -140,7 +144,17 @@ def test_a_test_part_without_labels_gives_way_to_val(tmp_path):
     assert {example.path.parts[-3] for example in splits("data=imagenet", f"data.root={tmp_path}").test} == {"val"}
 
 
-@pytest.mark.parametrize("pattern", ["SegmentationClass/{}.png", "photos/{}_mask.png", "b/{}.png", "gt/x{}.jpg"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "SegmentationClass/{}.png",
+        "photos/{}_mask.png",
+        "b/{}.png",
+        "gt/x{}.jpg",
+        "photos/mask_{}.png",
+        "photos/{}_L.png",
+    ],
+)
 def test_segmentation_masks_are_no_test_images(tmp_path, pattern):
     for number in range(10):
         write_photo(tmp_path / f"photos/{number}.jpg", number)
@@ -151,6 +165,47 @@ def test_segmentation_masks_are_no_test_images(tmp_path, pattern):
     found = folder(tmp_path, "data.labels=false")
     assert sorted(e.name for e in everything(found)) == [f"photos/{number}.jpg" for number in range(10)]
     assert "masks left out: 10" in found.notes[0]
+
+
+def test_depth_maps_go_and_dim_grey_photographs_stay(tmp_path):
+    for part, name in enumerate(["train", "test"]):
+        for number in range(6):
+            (tmp_path / name / "depth").mkdir(parents=True, exist_ok=True)
+            dim = scene(10 * part + number).convert("L").point(lambda level: level // 8).resize((640, 512))
+            dim.save(tmp_path / name / f"{number}.jpg")
+            scene(50 + number).convert("L").save(tmp_path / name / f"depth/{number}.png")
+    found = folder(tmp_path, "data.labels=false")
+    assert {example.path for example in found.test} == set(tmp_path.glob("test/*.jpg")) and len(found.train) == 6
+
+
+def test_a_split_that_is_made_of_links_is_followed(tmp_path):
+    for number, path in enumerate(fill(tmp_path / "all")):
+        (part := tmp_path / ("test" if number < 2 else "train")).mkdir(exist_ok=True)
+        (part / path.name).symlink_to(path)
+    (tmp_path / "train/up").symlink_to(".")
+    assert {example.name for example in folder(tmp_path, "data.labels=false").test} == {"0.png", "1.png"}
+
+
+def test_a_split_with_an_unknown_name_is_not_pooled(tmp_path):
+    fill(tmp_path / "train")
+    fill(tmp_path / "unseen", 3, first=10)
+    with pytest.raises(InputError, match="3 images lie outside it"):
+        folder(tmp_path, "data.labels=false")
+
+
+def test_val_can_be_the_test_folder_of_a_data_set_with_three_parts(tmp_path):
+    for number, part in enumerate(["train", "val", "test"]):
+        fill_classes(tmp_path / part, 20 * number)
+    found = splits("data=imagenet", f"data.root={tmp_path}", f"data.test_root={tmp_path}/val")
+    assert [{e.path.parts[-3] for e in part} for part in (found.validation, found.test)] == [{"train"}, {"val"}]
+
+
+def test_a_folder_that_is_largely_one_photograph_is_refused_until_the_user_says(tmp_path):
+    for number, pixels in enumerate(load_digits().images):
+        Image.fromarray((pixels * 15).astype(np.uint8)).save(tmp_path / f"{number}.png")
+    with pytest.raises(InputError, match="join_near_copies=true"):
+        folder(tmp_path)
+    assert len(folder(tmp_path, "data.join_near_copies=false").test) == 539
 
 
 def test_photographs_of_masks_stay(tmp_path):

@@ -41,6 +41,7 @@ def test_the_users_file_wins_over_the_shipped_one(cli, tmp_path, flag):
         ("experiment/own.yaml", EXPERIMENT, ["experiment=own"]),
         ("experiment/own.yaml", f"---\n# @package _global_\n{EXPERIMENT}", ["experiment=own"]),
         ("experiment/own.yaml", f"\ufeff# @package _global_\n{EXPERIMENT.replace(' ', chr(160))}", ["experiment=own"]),
+        ("transform/default.yml", RANGES, []),
         ("own.yaml", EXPERIMENT, ["--config-name", "own"]),
         ("config.yaml", f"defaults: [config, _self_]\n{EXPERIMENT}", []),
     ],
@@ -89,6 +90,11 @@ def test_the_output_of_cfg_job_runs_the_same_job(cli, program, tmp_path, name, a
 def test_what_is_past_a_limit_is_refused_at_once(cli, arguments, words):
     outcome = cli(*arguments)
     assert outcome.code == 2 and words in outcome.err and not outcome.folder.exists()
+
+
+def test_a_file_that_would_lose_to_its_shipped_namesake_is_refused(cli, tmp_path):
+    write(tmp_path, "transform/default.yaml", RANGES)
+    assert "Use --config-dir" in cli(f"hydra.searchpath=[file://{tmp_path}/conf]").err
 
 
 def test_the_version_is_ours(program):

@@ -12,6 +12,7 @@ from patchsweep.attacks.per_image import PerImageAttack
 from patchsweep.data.example import Example, load_batch
 from patchsweep.data.listing import every_image
 from patchsweep.errors import InputError, some_of
+from patchsweep.privacy import PIXELS_OF
 from patchsweep.schema import UserPath, shipped
 from patchsweep.victims.preprocessing import LETTERBOX
 
@@ -116,5 +117,5 @@ class _Pairs(AttackedImages):
         framing = "the letterbox, centred between bars of grey 128" if is_letterboxed else "victim.crop_pct"
         return [
             "Unless its patch is very large, an attacked image has the wrong partner or another crop: check the names "
-            f"and {framing}. Over a quarter of the pixels of {some_of(self.unlike, 3)} differ from the original's."
+            f"and {framing}. {PIXELS_OF}{some_of(self.unlike, 3)} differ from the original's."
         ]

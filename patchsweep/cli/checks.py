@@ -4,11 +4,14 @@ import math
 import pkgutil
 import shlex
 from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
 
 from patchsweep.cli.launchers import Launcher
+from patchsweep.cli.user_configs import SHIPPED
 from patchsweep.errors import InputError
 from patchsweep.progress import progress_bar
 from patchsweep.tasks import JOBS, READERS, checked_job
@@ -67,6 +70,13 @@ def check_launch(jobs: list[dict[str, Any]], launcher: Launcher, arguments: list
         raise InputError(
             f"trainer.devices above 1 is DDP, for a single job. A sweep gives each job one GPU:\n{command}"
         )
+
+
+def check_search_path(places: Iterable[str]) -> None:
+    """Hydra searches these last, so a file there would lose to its shipped namesake without a word."""
+    for folder in (Path(place.removeprefix("file://")) for place in places):
+        if lost := [path for path in folder.glob("*/*.yaml") if (SHIPPED / path.relative_to(folder)).is_file()]:
+            raise InputError(f"Through hydra.searchpath, {lost[0]} would be ignored. Use --config-dir {folder}.")
 
 
 def check_task(jobs: list[dict[str, Any]]) -> None:

@@ -46,8 +46,10 @@ class RunFolder:
 
     @cached_property
     def _replaced(self) -> dict[Path, list[str]]:
-        """Our files that this run replaces, by folder. A report that is rebuilt in place keeps its jobs."""
-        if self._task not in JOBS and self._earlier:
+        """Our files that this run replaces, by folder. A report replaces only a report."""
+        if self._task == "dashboard":
+            return {}
+        if self._task == "report":
             return {self.root: manifest.own_files(self.root, layout.REPORT_FILE.fullmatch)}
         earlier = [self.root / job.get("folder", "") for job in (self._earlier or {}).get("jobs", [])]
         inside = [folder for folder in earlier if folder.resolve().is_relative_to(self.root.resolve())]

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
+from patchsweep.cli.user_configs import SHIPPED
 from patchsweep.errors import first_line, suggestion
 
 UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
@@ -27,6 +27,8 @@ def explain(error: Exception) -> str:
         return f"There is no {group}={option}. Choose from {', '.join(error.options or [])}.{own.get(group, '')}"
     if match := UNKNOWN_KEY.search(text):
         key, owners = match[1], _owners()
+        if (SHIPPED / key).is_dir():
+            return f"Your config file sets all of {key}, so no option can be chosen. Change the file or single keys."
         if key in owners:
             return (
                 f"The setting {key} exists only with {' or '.join(owners[key])}. Add that to the command, "
@@ -43,10 +45,9 @@ def explain(error: Exception) -> str:
 
 def _owners() -> dict[str, list[str]]:
     """Every key of the shipped configs, with the options that have it."""
-    root = Path(str(files("patchsweep.conf")))
     owners: dict[str, list[str]] = {}
-    for path in sorted(root.rglob("*.yaml")):
-        group = path.parent.name if path.parent != root else ""
+    for path in sorted(SHIPPED.rglob("*.yaml")):
+        group = path.parent.name if path.parent != SHIPPED else ""
         if group not in ("experiment", "launcher"):
             for key in _keys(_with_parents(path), "" if group == "task" else group):
                 owners.setdefault(key, []).append(f"{group}={path.stem}")

@@ -27,6 +27,7 @@ from patchsweep.cli.launchers import Launcher, launcher_for
 from patchsweep.cli.messages import explain
 from patchsweep.errors import InputError
 from patchsweep.progress import progress_bar
+from patchsweep.tasks import READERS
 
 log = logging.getLogger(__name__)
 BAD_INPUT = (InputError, HydraException, OmegaConfBaseException)
@@ -106,6 +107,9 @@ def _planned(hydra: DictConfig, mode: str, preset: list[str]) -> Plan:
     typed = [*overrides["task"], *(one for one in overrides["hydra"] if not one.startswith("hydra.mode="))]
     checks.check_launch(jobs, launcher, typed, is_sweep=is_sweep)
     checks.check_task(jobs)
+    checks.check_search_path(hydra.searchpath)
+    if jobs[0]["settings"]["task"] in READERS:
+        hydra.output_subdir = None  # In a run's folder, that holds the run's own settings.
     run_folder = RunFolder(folder, jobs, is_sweep, hydra.output_subdir)
     run_folder.check()
     for job, parts in zip(jobs, checks.checked_parts(jobs, launcher), strict=True):

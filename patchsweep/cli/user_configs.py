@@ -40,7 +40,7 @@ def with_user_configs(arguments: Sequence[str]) -> list[str]:
         raise InputError(f"There is no config folder {missing[0]}. Check the path.")
     for plugin in (UserFolders, UserConfigSource):
         Plugins.instance().register(plugin)
-    name = given.config_name.removesuffix(".yaml")
+    name = re.sub(r"\.ya?ml$", "", given.config_name)
     if name == "config" and any((folder / "config.yaml").is_file() for folder in UserFolders.folders):
         name = OWN_CONFIG
     return [*rest, "--config-name", name, *(["--cfg", given.cfg] if given.cfg else [])]
@@ -76,7 +76,8 @@ class UserConfigSource(FileConfigSource):
 
     def _file(self, config_path: str) -> Path:
         name = config_path.removesuffix(".yaml")
-        return Path(self.path) / f"{'config' if name == OWN_CONFIG else name}.yaml"
+        path = Path(self.path) / f"{'config' if name == OWN_CONFIG else name}.yaml"
+        return path if path.exists() else path.with_suffix(".yml")
 
 
 def _read(path: Path) -> tuple[str, dict[str, Any]]:

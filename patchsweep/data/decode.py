@@ -96,7 +96,8 @@ def _in_8_bits(values: np.ndarray, bit_depth: int | None, path: Path) -> Image.I
     if bit_depth is None and 0 < highest < 2**DEEPEST_SENSOR_BITS:
         raise UnknownDepth(
             f"{path} is a 16-bit file whose values reach only {highest}, so it is either dark or has fewer bits. "
-            f"Set data.bit_depth to its real depth, such as {max(8, 2 * -(-highest.bit_length() // 2))} or 16"
+            "Save it with 8 bits or, for a data set, set data.bit_depth to its real depth, such as "
+            f"{max(8, highest.bit_length() + highest.bit_length() % 2)} or 16"
         )
     if bit_depth and highest >= 2**bit_depth:
         raise InputError(f"{path} has values up to {highest}, which data.bit_depth={bit_depth} cannot hold")

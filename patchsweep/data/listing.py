@@ -34,10 +34,10 @@ def first_folder(root: Path, names: Sequence[str]) -> Path | None:
 
 def photograph_names(root: Path, *, labelled: bool) -> tuple[list[str], list[str]]:
     """Return the sorted paths, relative to `root`, of a data set's photographs, and notes on what is left out."""
-    found, notes = find_pictures(root), []
+    found, notes = find_pictures(root, each_once=False), []
     broken = [name for name, reason in found.passed_over.items() if reason == BROKEN_LINK]
     if masks := find_masks(root, found.pictures, labelled=labelled):
-        notes.append(f"Segmentation masks left out: {len(masks):,}.")
+        notes.append(f"Depth maps and segmentation masks left out: {len(masks):,}.")
     # A missing image stays in the list, so that it is named with the unreadable ones.
     missing = list(filter(has_image_suffix, broken))
     if len(broken) > len(missing):
@@ -77,9 +77,9 @@ def read_listing(
     return Listing(sorted(unique.values(), key=lambda example: digest(seed, "order", example.digest)), notes)
 
 
-def every_image(root: Path, size: tuple[int, int], bit_depth: int | None = None) -> list[Example]:
+def every_image(root: Path, size: tuple[int, int]) -> list[Example]:
     """Return all the pictures at any depth, copies too, without labels. Those of `size` are used as they are."""
-    return [example.kept_if_sized(size) for example in checked_examples(root, find_pictures(root).pictures, bit_depth)]
+    return [example.kept_if_sized(size) for example in checked_examples(root, find_pictures(root).pictures, None)]
 
 
 def checked_examples(root: Path, names: Sequence[str], bit_depth: int | None) -> list[Example]:

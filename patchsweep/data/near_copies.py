@@ -1,11 +1,12 @@
-"""Finding the images that show one photograph: re-encoded, resized, brightened, mirrored or a neighbouring frame.
+"""Finding the images that show one photograph: re-encoded, resized, brightened, turned or a neighbouring frame.
 
 A perceptual hash (pHash, from the ImageHash library) proposes pairs, and the edges of their thumbnails decide.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import imagehash
 import numpy as np
@@ -22,34 +23,48 @@ MOST_DIFFERING_BITS_UNCONFIRMED = 4
 LEAST_CORRELATION, LEAST_CORRELATION_WITH_MARGINS = 0.75, 0.97
 # A margin is plain if its corners agree to this many grey levels.
 MARGIN_TOLERANCE = 10
+# The middle of a picture lacks this share at each side, and so resembles its usual centre crops.
+TRIMMED_SHARE = 1 / 16
 # Each look-up yields this many hashes, which keeps the time linear even for the frames of a fixed camera.
-NEIGHBOURS = 6
+NEIGHBOURS = 8
 PAIRS_TOGETHER = 4096
 
 
 class View(NamedTuple):
-    phash: int
-    mirrored_phash: int
+    """`phashes` are those of the first of the thumbnail's `_orientations`."""
+
+    phashes: tuple[int, ...]
     thumbnail: bytes
     has_margin: bool
 
 
-# The whole picture and, if it has bars or a plain backdrop, the part inside them.
+# The middle of the picture, the whole of it and, if it has bars or a plain backdrop, the part inside them.
 Appearance = tuple[View, ...]
 
 
 def appearance_of(image: Image.Image) -> Appearance:
     whole = image.reduce((max(1, image.width // 96), max(1, image.height // 96)))
-    if (inside := _inside_margin(whole)) is None:
-        return (_view(whole, has_margin=False),)
-    return _view(whole, has_margin=True), _view(inside, has_margin=False)
+    inside = _inside_margin(whole)
+    middle = [share * side for share in (TRIMMED_SHARE, 1 - TRIMMED_SHARE) for side in whole.size]
+    views = _view(whole, inside is not None, box=tuple(middle), orientations=1), _view(whole, inside is not None)
+    return views if inside is None else (*views, _view(inside, has_margin=False))
 
 
-def _view(image: Image.Image, *, has_margin: bool) -> View:
-    small = image.resize((32, 32), Image.Resampling.BILINEAR)
-    sides = (small, small.transpose(Image.Transpose.FLIP_LEFT_RIGHT))
-    plain, mirrored = (int.from_bytes(np.packbits(imagehash.phash(side).hash).tobytes()) for side in sides)
-    return View(plain, mirrored, small.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR).tobytes(), has_margin)
+def innermost(picture: Appearance) -> View:
+    return picture[-1]
+
+
+def _view(image: Image.Image, has_margin: bool, box: Any = None, orientations: int = 8) -> View:
+    small = image.resize((32, 32), Image.Resampling.BILINEAR, box)
+    turned = (Image.fromarray(grey) for grey in islice(_orientations(np.asarray(small.convert("L"))), orientations))
+    phashes = tuple(int.from_bytes(np.packbits(imagehash.phash(grey).hash).tobytes()) for grey in turned)
+    return View(phashes, small.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR).tobytes(), has_margin)
+
+
+def _orientations(pixels: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the array as it is, and then its seven flips and quarter turns."""
+    for side in (pixels, pixels.swapaxes(0, 1)):
+        yield from (side, side[:, ::-1], side[::-1], side[::-1, ::-1])
 
 
 def _inside_margin(image: Image.Image) -> Image.Image | None:
@@ -65,20 +80,27 @@ def _inside_margin(image: Image.Image) -> Image.Image | None:
 def group_numbers(pictures: tuple[Appearance, ...]) -> list[int]:
     """Return a number for each picture, which is equal for those that a chain of near-copies connects."""
     views = [view for picture in pictures for view in picture]
-    owners = np.tile(np.repeat(np.arange(len(pictures)), [len(picture) for picture in pictures]), 2)
-    has_margin = np.tile([view.has_margin for view in views], 2)
-    thumbnails = np.frombuffer(b"".join(view.thumbnail for view in views), np.uint8)
-    thumbnails = thumbnails.reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)
-    thumbnails = np.concatenate([thumbnails, thumbnails[:, :, ::-1]])
+    owners = np.repeat(np.arange(len(pictures)), [len(picture) for picture in pictures])
+    has_margin = np.array([view.has_margin for view in views])
+    thumbnails = np.frombuffer(b"".join(view.thumbnail for view in views), np.uint8).reshape(len(views), -1, 3)
+    cells = np.arange(THUMBNAIL_SIDE**2).reshape(THUMBNAIL_SIDE, -1)
+    cell_orders = np.stack(list(_orientations(cells)))
+    # Each view, upright, is looked up among all the orientations of the views that have them.
+    oriented = np.flatnonzero([len(view.phashes) > 1 for view in views])
+    queries = np.array([view.phashes[0] for view in views], np.uint64)
+    hashes = np.array([views[position].phashes for position in oriented], np.uint64).ravel()
 
     def confirmed(pairs: np.ndarray) -> np.ndarray:
-        least = np.where(has_margin[pairs].all(axis=0), LEAST_CORRELATION_WITH_MARGINS, LEAST_CORRELATION)
-        return pairs[:, np.vecdot(*map(_edges, thumbnails[pairs])) > least]
+        first, second, orientation = pairs
+        least = np.where(has_margin[first] & has_margin[second], LEAST_CORRELATION_WITH_MARGINS, LEAST_CORRELATION)
+        both = thumbnails[first[:, None, None], cells], thumbnails[second[:, None, None], cell_orders[orientation]]
+        return pairs[:2, np.vecdot(*map(_edges, both)) > least]
 
-    groups, hashes = np.arange(len(pictures)), _hashes(views)
-    for pairs in _close_pairs(hashes[: len(views)], hashes, MOST_DIFFERING_BITS):
+    groups = np.arange(len(pictures))
+    for asking, answering in _close_pairs(queries, hashes, MOST_DIFFERING_BITS):
+        pairs = np.stack([asking, oriented[answering // 8], answering % 8])
         # Pairs that are already connected need no second look.
-        first, second = groups[owners[pairs]]
+        first, second = groups[owners[pairs[:2]]]
         unconnected = pairs[:, first != second]
         parts = (unconnected[:, at : at + PAIRS_TOGETHER] for at in range(0, unconnected.shape[1], PAIRS_TOGETHER))
         if alike := [found for part in parts if (found := confirmed(part)).size]:
@@ -90,13 +112,9 @@ def group_numbers(pictures: tuple[Appearance, ...]) -> list[int]:
 
 def resembling(pictures: Sequence[Appearance], phashes: Sequence[int]) -> set[int]:
     """Return the positions of the pictures whose innermost view has a hash close to one of `phashes`."""
-    own = _hashes([picture[-1] for picture in pictures])
+    own = np.array([innermost(picture).phashes for picture in pictures], np.uint64).ravel()
     pairs = _close_pairs(own, np.array(phashes, np.uint64), MOST_DIFFERING_BITS_UNCONFIRMED)
-    return {position % len(pictures) for found, _ in pairs for position in found.tolist()}
-
-
-def _hashes(views: Sequence[View]) -> np.ndarray:
-    return np.array([view.phash for view in views] + [view.mirrored_phash for view in views], np.uint64)
+    return {position // 8 for found, _ in pairs for position in found.tolist()}
 
 
 def _close_pairs(queries: np.ndarray, hashes: np.ndarray, most_bits: int) -> Iterator[np.ndarray]:

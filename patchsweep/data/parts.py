@@ -10,8 +10,11 @@ from typing import NamedTuple
 from patchsweep.errors import InputError, some_of
 
 PART_FOLDER = re.compile(
-    r"(?:.*[-_ ])?(train|val|test)(?:ing|id|idation|val)?(?:[-_ ]?(?:set|data|images|\d+))?", re.IGNORECASE
+    r"(?:.*[-_ ])?(train|val|test|eval|dev|holdout)(?:ing|id|idation|uation|val)?"
+    r"(?:[-_ ]?(?:set|data|images?|imgs?|split|dir|folder|\d+|[ab]))?",
+    re.IGNORECASE,
 )
+ROLES = {"eval": "val", "dev": "val", "holdout": "test"}
 
 
 class Part(NamedTuple):
@@ -25,7 +28,7 @@ class Part(NamedTuple):
         return any("/" in name for name in self.names)
 
 
-def split_parts(root: Path, names: Sequence[str]) -> dict[str, Part]:
+def split_parts(root: Path, names: Sequence[str], *, labelled: bool) -> dict[str, Part]:
     """Return the parts under the keys train, val and test, or nothing for a folder that is not split."""
     part_of = cache(_part_of)
     grouped: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -33,12 +36,14 @@ def split_parts(root: Path, names: Sequence[str]) -> dict[str, Part]:
         role, folder = part_of(name.rpartition("/")[0])
         grouped[role][folder].append(name)
     outside = [name for members in grouped.pop("", {}).values() for name in members]
-    if outside and len(grouped) < 2:  # A class may well be called train.
+    is_mostly_inside = 2 * len(outside) <= len(names)
+    # A class may well be called train. Without classes, a large train folder means a split with other names.
+    if outside and len(grouped) < 2 and (labelled or not is_mostly_inside):
         return {}
-    if 2 * len(outside) > len(names):
+    if outside and (len(grouped) < 2 or not is_mostly_inside):
         folders = some_of(folder for part in grouped.values() for folder in part)
         raise InputError(
-            f"{root} has a split ({folders}), but most of its images lie outside it, such as {outside[0]}. "
+            f"{root} has a split ({folders}), but {len(outside):,} images lie outside it, such as {outside[0]}. "
             "Set data.root and data.test_root to the folders that you mean."
         )
     return {role: _part(root, folders) for role, folders in grouped.items()}
@@ -49,7 +54,7 @@ def _part_of(folder: str) -> tuple[str, str]:
     steps = folder.split("/")
     for depth, step in enumerate(steps, 1):
         if match := PART_FOLDER.fullmatch(step):
-            return match[1].lower(), "/".join(steps[:depth])
+            return ROLES.get(match[1].lower(), match[1].lower()), "/".join(steps[:depth])
     return "", ""
 
 

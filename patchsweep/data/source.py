@@ -31,7 +31,7 @@ class DataSource(Schema):
     test_fraction: Fraction
     max_images: PositiveInt
     bit_depth: Annotated[int, Field(ge=8, le=DEEPEST_BITS)] | None = None
-    join_near_copies: bool = True
+    join_near_copies: bool | None = None
 
     @model_validator(mode="after")
     def _check_fractions(self) -> Self:
@@ -85,6 +85,9 @@ class DataSource(Schema):
     def read_folder(self, root: Path, seed: int, lookup: ClassLookup) -> Splits:
         """Follow the split that the folder has, or else split it by seed."""
         parts, notes = self._parts(root)
+        folders = [part.folder.resolve() for part in parts]
+        if self.test_root and self.test_root.resolve() in folders[1:]:  # Such as val, which then cannot validate.
+            parts = parts[: folders.index(self.test_root.resolve(), 1) + 1]
         listings = [self.read_part(part, seed, lookup) for part in parts]
         splits = self.apart(*listings) if len(listings) > 1 else self.divide(listings[0])
         return replace(splits, notes=notes + splits.notes)
@@ -98,7 +101,7 @@ class DataSource(Schema):
     def _parts(self, root: Path) -> tuple[list[Part], list[str]]:
         """Return the folder's parts in the order train, val, test, and notes on them."""
         names, notes = photograph_names(root, labelled=self.labels)
-        found = split_parts(root, names)
+        found = split_parts(root, names, labelled=self.labels)
         if outside := len(names) - sum(len(part.names) for part in found.values()) if found else 0:
             notes.append(f"Images left out for lying outside the folder's own split: {outside:,}.")
         # ImageNet and most competitions keep the labels of their test part to themselves.

@@ -1,16 +1,17 @@
 """Training, validation and test images that share no photograph."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 from patchsweep.data.example import SHORT_DIGEST, Example
-from patchsweep.data.near_copies import group_numbers, resembling
+from patchsweep.data.near_copies import group_numbers, innermost, resembling
 from patchsweep.errors import InputError
 
 GIVEN = "the given patch, defense or victim"
+LARGE_GROUP = 100
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ class Splits:
         train, validation, test = ([example.kept_if_sized(size) for example in part] for part in parts)
         return Splits(train, validation, test, self.notes)
 
-    def tested_on(self, most: int | None, known: Set[str]) -> "Splits":
+    def tested_on(self, most: int | None, known: Set[str], *, near_copies: bool = True) -> "Splits":
         """Keep up to `most` test images, and none of a photograph that `known_images` lists."""
-        seen = known_photographs(self.test, known)
+        seen = known_photographs(self.test, {mark for mark in known if near_copies or len(mark) == SHORT_DIGEST})
         unseen = [example for example in self.test if example.photograph not in seen]
         if not unseen:
             raise InputError(f"No test image is left: {GIVEN} was trained on them all. Use its seed, or other images.")
@@ -38,12 +39,19 @@ class Splits:
         return replace(self, test=unseen[:most], notes=self.notes + [note] * bool(seen))
 
 
-def without_overlap(parts: Sequence[Sequence[Example]], *, join_near_copies: bool) -> list[list[Example]]:
+def without_overlap(parts: Sequence[Sequence[Example]], *, join_near_copies: bool | None) -> list[list[Example]]:
     """Give the near-copies in each part one `photograph`, and leave out the photographs that a later part has too."""
     distinct = {example.digest: example for part in parts for example in part}
     digests = sorted(distinct)
     appearances = tuple(distinct[pixels].appearance for pixels in digests)
-    numbers = group_numbers(appearances) if join_near_copies else range(len(digests))
+    numbers = range(len(digests)) if join_near_copies is False else group_numbers(appearances)
+    largest = max(Counter(numbers).values())
+    if join_near_copies is None and largest > max(LARGE_GROUP, len(digests) / 3):
+        raise InputError(
+            f"{largest:,} of the {len(digests):,} images look like near-copies of one another. If they are, as the "
+            "frames of a video, set data.join_near_copies=true to count them as one photograph. If they are distinct "
+            "images that look alike, as digits do, set it to false."
+        )
     number_of = dict(zip(digests, numbers, strict=True))
     joined: list[list[Example]] = []
     taken: set[int] = set()
@@ -77,7 +85,10 @@ def in_turn(groups: Sequence[Sequence[Example]]) -> list[Example]:
 
 def training_record(examples: Iterable[Example], earlier: Set[str] = frozenset()) -> dict[str, list[str]]:
     """Return what a saved patch, detector or victim records of the photographs that it was trained on."""
-    marks = {*earlier, *chain.from_iterable((e.short_digest, f"{e.appearance[-1].phash:016x}") for e in examples)}
+    marks = {
+        *earlier,
+        *chain.from_iterable((e.short_digest, f"{innermost(e.appearance).phashes[0]:016x}") for e in examples),
+    }
     digests = {mark for mark in marks if len(mark) == SHORT_DIGEST}
     return {"trained_on": sorted(digests), "trained_on_phashes": sorted(marks - digests)}
 

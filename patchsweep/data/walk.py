@@ -21,8 +21,11 @@ class Found:
     passed_over: dict[str, str] = field(default_factory=dict)  # The reason for each file or folder.
 
 
-def find_pictures(root: Path) -> Found:
-    """Links are followed last, so that a picture with a real path under `root` goes by that one."""
+def find_pictures(root: Path, *, each_once: bool = True) -> Found:
+    """Links are followed last, so that a picture with a real path under `root` goes by that one.
+
+    Without `each_once`, a link is followed even if its target is under `root`, since links may split a data set.
+    """
     if layout.is_output_folder(root):
         raise InputError(f"{root} holds the results of a run, whose figures are pictures too. Give a folder of images.")
     found, real_root = Found(), root.resolve()
@@ -36,10 +39,12 @@ def find_pictures(root: Path) -> Found:
             links.append((name, entry, real_parent))
             continue
         real = os.path.realpath(entry) if is_deferred else f"{real_parent}{os.sep}{entry.name}"
-        if reason := _reason_to_pass_over(entry, is_seen=real in seen):
+        is_loop = is_deferred and real_parent.is_relative_to(real)
+        if reason := _reason_to_pass_over(entry, is_seen=is_loop or real in seen):
             found.passed_over[name] = reason
             continue
-        seen.add(real)
+        if each_once or (is_deferred and entry.is_dir()):
+            seen.add(real)
         if entry.is_dir():
             folder = Path(real)
             waiting.extend((f"{name}/{inner.name}", inner, folder) for inner in _entries(Path(entry)))

@@ -142,7 +142,8 @@ class Settings(Schema):
     def tested(self, victim: Victim, splits: Splits) -> Splits:
         """Keep up to `test.images` test images, and none that the given patch, defense or victim was trained on."""
         of_patch = self.attack.known_images() if isinstance(self.attack, Attack) else set()
-        return splits.tested_on(self.test.images, of_patch | self.defense.known_images() | victim.known_images)
+        known = of_patch | self.defense.known_images() | victim.known_images
+        return splits.tested_on(self.test.images, known, near_copies=self.data.join_near_copies is not False)
 
     def checked_bench(self, victim: Victim, splits: Splits) -> Workbench:
         """A workbench that suits the defense."""

@@ -1,8 +1,8 @@
 """Refusing a classifier that does not work on clean images, since no figure about it would describe the user's."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import islice
+from weakref import WeakKeyDictionary
 
 import torch
 from scipy.stats import wilcoxon
@@ -24,18 +24,22 @@ USUAL_NORMALISATIONS = [
     ((0, 0, 0), (1, 1, 1)),
 ]
 SIGNIFICANCE, COMPARED_IMAGES = 0.001, 128
+# The jobs of a sweep mostly share their victim and images.
+_passed: WeakKeyDictionary[Victim, set[tuple]] = WeakKeyDictionary()
 
 
 def check_accuracy(victim: Victim, splits: Splits, min_accuracy: float | None, device: str) -> None:
     """Measure on the test images, and where those are few, on others from the same folder too."""
-    spare = (example for example in splits.validation + splits.train if example.root == splits.test[0].root)
-    examples = [*splits.test[:MOST_IMAGES], *islice(spare, max(0, FEWEST_IMAGES - len(splits.test)))]
-    if min_accuracy != 0 and (labelled := tuple(example for example in examples if example.label is not None)):
-        _check(victim, labelled, min_accuracy, device)
+    tested = [example for example in splits.test[:MOST_IMAGES] if example.label is not None]
+    fitted = (example for example in splits.validation + splits.train if example.label is not None)
+    spare = (example for example in fitted if not tested or example.root == tested[0].root)
+    examples = (*tested, *islice(spare, max(0, FEWEST_IMAGES - len(tested))))
+    if min_accuracy != 0 and examples and (examples, min_accuracy) not in _passed.setdefault(victim, set()):
+        _check(victim, examples, min_accuracy, device)
+        _passed[victim].add((examples, min_accuracy))
 
 
-@lru_cache(maxsize=8)  # The jobs of a sweep mostly share their victim and images.
-def _check(victim: Victim, examples: tuple[Example, ...], min_accuracy: float | None, device: str) -> None:
+def _check(victim: Victim, examples: Sequence[Example], min_accuracy: float | None, device: str) -> None:
     is_right, losses = _outcomes(victim.to(device), examples)
     accuracy, chance = is_right.mean().item(), 1 / len(victim.classes)
     limit = chance + SHARE_ABOVE_CHANCE * (1 - chance) if min_accuracy is None else min_accuracy

@@ -16,14 +16,15 @@ import torch
 from torch import Tensor
 
 from patchsweep.errors import InputError, first_line, some_of
-from patchsweep.victims.checkpoint_file import named_tensors, read_checkpoint, recorded_classes
+from patchsweep.victims.checkpoint_file import named_tensors, read_checkpoint, recorded_classes, recorded_normalisation
 
 log = logging.getLogger(__name__)
 Weights = dict[str, Tensor]
 # The parts of a name that mark the state of a training run, which is no part of the model.
-TRAINING_STATE = re.compile(
-    r"optim\w*|opt|(\w+_)?(optimizer|scheduler|scaler|criterion|loss|rng)(e?s)?(_\w+)?|loops|callbacks|history|metrics"
-    r"|hyper_parameters|n_averaged|num_updates|initted|decay|step"
+TRAINING_STATE = re.compile(r"optim|(\w+_)?(optimizer|scheduler|rng)s?(_\w+)?|loops|callbacks|hyper_parameters")
+# These mark it only for a number or a vector, since a loss may also hold a layer.
+SMALL_TRAINING_STATE = re.compile(
+    r"(\w+_)?(criterion|loss(es)?)(_\w+)?|opt|history|metrics|n_averaged|num_updates|initted|decay|step"
 )
 AVERAGED = re.compile(r"(?<![a-z])ema(?![a-z])")
 STATISTIC = re.compile(r"(?:.*[._])?(?<!running_)(mean|std)")
@@ -51,16 +52,17 @@ def load_checkpoint(name: str, path: Path, key: str | None, image_size: tuple[in
         normalisation = _take_normalisation(weights, others)
         weights = _in_timms_layout(weights, model)
         model, is_grey = _fitted_to(weights, model, name, image_size)
-        if left_over := [other for other in others if not _is_training_state(other)]:
+        normalisation = normalisation or _take_normalisation(recorded_normalisation(content, is_grey=is_grey))
+        if left_over := [other for other, value in others.items() if not _is_training_state(other, value)]:
             raise InputError(
                 f"holds {some_of(left_over, 4)} beside the weights of {name}, so that architecture alone is not your "
                 f"model. If they play no part in its predictions, add victim.checkpoint_key={prefix.rstrip('.')}"
             )
-        _check_match(weights, model, name)
+        _check_match(weights, model, name, is_averaged=AVERAGED.search(prefix.lower()) is not None)
     except InputError as error:
         raise InputError(f"victim.checkpoint={path} {error}") from error
     if others:
-        log.info("The checkpoint's training state is not loaded: %s", some_of(sorted({*map(_top, others)})))
+        log.info("The checkpoint's training state is not loaded: %s", some_of(others, 3))
     model.load_state_dict(weights, strict=False)
     return Checkpoint(model, normalisation, recorded_classes(content), is_grey)
 
@@ -75,8 +77,9 @@ def _create(name: str, image_size: tuple[int, int] | None, **options: Any) -> An
     return model
 
 
-def _is_training_state(name: str) -> bool:
-    return any(map(TRAINING_STATE.fullmatch, name.split(".")))
+def _is_training_state(name: str, value: Tensor) -> bool:
+    patterns = [TRAINING_STATE] + [SMALL_TRAINING_STATE] * (value.ndim <= 1)
+    return any(pattern.fullmatch(part) for pattern in patterns for part in name.split("."))
 
 
 def _top(name: str) -> str:
@@ -110,7 +113,7 @@ def _network(tensors: Weights, needed: Set[str], key: str | None) -> tuple[str, 
 
     weights = {name.removeprefix(chosen): value for name, value in tensors.items() if owner(name) == chosen}
     others = {name: value for name, value in tensors.items() if owner(name) is None}
-    for name in [name for name in weights if name not in needed and _is_training_state(name)]:
+    for name in [name for name in weights if name not in needed and _is_training_state(name, weights[name])]:
         others[name] = weights.pop(name)
     return chosen, weights, others
 
@@ -122,7 +125,9 @@ def _prefixes(tensors: Weights, needed: Set[str]) -> list[str]:
     if found := [prefix for prefix, count in votes.items() if 2 * count > len(needed)]:
         return found
     # In another library's layout, a copy is known only by the dictionary that holds it.
-    names = [name for name, value in tensors.items() if not (_is_training_state(name) or _is_statistic(name, value))]
+    names = [
+        name for name, value in tensors.items() if not (_is_training_state(name, value) or _is_statistic(name, value))
+    ]
     averaged = [name for name in names if AVERAGED.search(_top(name).lower())]
     copies = [copy for copy in (averaged, sorted(set(names) - set(averaged))) if copy]
     return [*map(_shared_prefix, copies)]
@@ -134,7 +139,7 @@ def _shared_prefix(names: list[str]) -> str:
 
 
 def _is_statistic(name: str, value: Tensor) -> bool:
-    return value.numel() in (1, 3) and STATISTIC.fullmatch(name) is not None and not _is_training_state(name)
+    return value.numel() in (1, 3) and STATISTIC.fullmatch(name) is not None and not _is_training_state(name, value)
 
 
 def _take_normalisation(*parts: Weights) -> dict[str, tuple[float, ...]]:
@@ -188,7 +193,7 @@ def _fitted_to(weights: Weights, model: Any, name: str, image_size: tuple[int, i
     return model, channels == {1}
 
 
-def _check_match(weights: Weights, model: Any, name: str) -> None:
+def _check_match(weights: Weights, model: Any, name: str, *, is_averaged: bool) -> None:
     needed, given = (
         {key: value.shape for key, value in state.items() if "num_batches_tracked" not in key}
         for state in (model.state_dict(), weights)
@@ -197,7 +202,9 @@ def _check_match(weights: Weights, model: Any, name: str) -> None:
     reshaped = [key for key in needed if given.get(key, needed[key]) != needed[key]]
     if not (extra or missing or reshaped):
         return
-    if len(extra + missing + reshaped) > len(needed) / 4:
+    if is_averaged and not (extra or reshaped):
+        advice = "Its averaged weights are incomplete. Choose the others with victim.checkpoint_key=."
+    elif len(extra + missing + reshaped) > len(needed) / 4:
         advice = "Set victim.name to the architecture that it was trained with."
     elif model.pretrained_cfg.get("fixed_input_size") and any(re.search("pos|token", key) for key in reshaped):
         advice = "It was trained on images of another size: set victim.input_size to that."

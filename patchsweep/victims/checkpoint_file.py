@@ -22,6 +22,7 @@ NUMPY_TYPES: list[Any] = [
     *(np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"}, *_ARRAY_BUILDERS),
     *((builder, f"numpy.core.multiarray.{builder.__name__}") for builder in _ARRAY_BUILDERS),  # type: ignore[union-attr]
 ]
+SETTINGS_KEYS = ("hyper_parameters", "config", "cfg", "args", "meta")
 CLASS_KEYS = ("classes", "class_names", "class_to_idx", "idx_to_class", "id2label", "label2id")
 
 
@@ -65,19 +66,31 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
 
 
 def named_tensors(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors of nested dictionaries under dotted names, and a stored mean and std as tensors too."""
+    """Yield the tensors of nested dictionaries under dotted names."""
     for key, value in content.items():
         name = f"{prefix}{key}".replace("_orig_mod.", "")  # torch.compile adds this.
         if isinstance(value, Mapping):
             yield from named_tensors(value, f"{name}.")
         elif isinstance(value, Tensor):
             yield name, value
-        elif key in ("mean", "std") and not prefix and isinstance(value, list | tuple | np.ndarray):
-            yield name, torch.tensor(np.array(value, float))
         elif isinstance(value, list | tuple):
             yield from named_tensors({str(number): item for number, item in enumerate(value)}, f"{name}.")
 
 
 def recorded_classes(content: Mapping[str, Any]) -> Any:
     """Return the list or the dictionary of class names that a training script saved, or None."""
-    return next((content[key] for key in CLASS_KEYS if isinstance(content.get(key), list | tuple | Mapping)), None)
+    values = (settings.get(key) for settings in _settings(content) for key in CLASS_KEYS)
+    return next((value for value in values if isinstance(value, list | tuple | Mapping)), None)
+
+
+def recorded_normalisation(content: Mapping[str, Any], *, is_grey: bool) -> dict[str, Tensor]:
+    """Return the mean and the std that a training script saved. Beside a colour model, single numbers may be scores."""
+    kinds = (list, tuple, np.ndarray, *[float] * is_grey)
+    for settings in _settings(content):
+        if all(isinstance(settings.get(key), kinds) for key in ("mean", "std")):
+            return {key: torch.tensor(np.array(settings[key], float)) for key in ("mean", "std")}
+    return {}
+
+
+def _settings(content: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [content, *(content[key] for key in SETTINGS_KEYS if isinstance(content.get(key), Mapping))]

@@ -24,8 +24,7 @@ def read_class_file(path: Path, count: int) -> Aliases:
         raise InputError(f"victim.class_names={path}, line {line}, is not UTF-8 text. Save the file as UTF-8.")
     try:
         is_structured = path.suffix.lower() in (".json", ".yaml", ".yml") or text.lstrip().startswith(("{", "["))
-        # This loader leaves every value as text, so that a class may be called no or 007.
-        listed = yaml.load(text.expandtabs(1), yaml.CBaseLoader) if is_structured else _from_lines(text, count)
+        listed = _from_structure(text.expandtabs(1)) if is_structured else _from_lines(text, count)
         return aliases_from(listed, count)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -53,16 +52,26 @@ def _is_collection(value: object) -> bool:
     return isinstance(value, Mapping | list)
 
 
-def _from_lines(text: str, count: int) -> list[str] | dict[str, str]:
+def _from_structure(text: str) -> Any:
+    # This loader leaves every value as text, so that a class may be called no or 007.
+    listed = yaml.load(text, yaml.CBaseLoader)
+    is_all_digits = isinstance(listed, dict) and all(str(part).isdecimal() for pair in listed.items() for part in pair)
+    return yaml.safe_load(text) if is_all_digits else listed
+
+
+def _from_lines(text: str, count: int) -> list:
     lines = [line.strip() for line in text.splitlines()]
     names = [line for line in lines if line]
     matches = [match for line in names if (match := NUMBERED_LINE.fullmatch(line))]
-    numbers = sorted(int(match[1]) for match in matches)
+    numbers = [int(match[1]) for match in matches]
     # Names such as "20 km/h" also start with a number, but do not count up.
-    if len(matches) == len(names) and numbers in ([*range(len(names))], [*range(1, len(names) + 1)]):
-        return {match[1]: match[2] for match in matches}
+    if names and sorted(numbers) in ([*range(len(names))], [*range(1, len(names) + 1)]):
+        # In a listing of folders, the numbers are part of the names.
+        if numbers != sorted(numbers) and names != sorted(names):
+            raise InputError("numbers its lines in another order than they stand. Sort them as the outputs are.")
+        return [[match[2], match[0]] if numbers == [*range(len(names))] else [match[0], match[2]] for match in matches]
     # An empty line stands for an output without a name, unless the names alone already cover the outputs.
-    has_gaps = len(names) < count <= len(lines) and not any(lines[count:])
+    has_gaps = 0 < len(names) < count <= len(lines) and not any(lines[count:])
     return lines[:count] if has_gaps else names
 
 
