@@ -93,6 +93,8 @@ def test_a_key_chooses_among_several_networks(weights, loaded):
         lambda w: {"normalize.mean": MEAN, "normalize.std": STD} | under("model.", w),
         lambda w: {"state_dict": {"0.mean": MEAN.flatten(), "0.std": STD.flatten()} | under("1.", w)},
         lambda w: {"pixel_mean": 255 * MEAN, "pixel_std": 255 * STD} | w,
+        lambda w: {"mu": MEAN, "sigma": STD} | w,
+        lambda w: {"model": w, "args": argparse.Namespace(mean=[0.2, 0.3, 0.4], std=[0.3, 0.2, 0.1])},
         lambda w: {"scaler.mean": MEAN, "scaler.std": STD} | under("model.", w),
         lambda w: {"state_dict": w, "hyper_parameters": {"mean": [0.2, 0.3, 0.4], "std": (0.3, 0.2, 0.1)}},
         lambda w: {"model": w, "mean": [0.2, 0.3, 0.4], "std": [0.3, 0.2, 0.1]},
@@ -136,6 +138,14 @@ def test_a_transformer_for_another_image_size_loads_at_that_size_alone(loaded):
     torch.testing.assert_close(found, model(2 * IMAGES - 1), atol=1e-4, rtol=0)
     with pytest.raises(InputError, match=r"pos_embed.*victim.input_size"):
         loaded(model.state_dict(), "victim.input_size=64", name="test_vit")
+
+
+@pytest.mark.parametrize("settings", [{"img_size": 48}, {"input_size": [3, 48, 48]}])
+def test_a_recorded_image_size_and_recorded_classes_are_used(loaded, settings):
+    weights = timm.create_model("test_vit", img_size=48, num_classes=2).state_dict()
+    content = {"state_dict": weights, "hyper_parameters": settings | {"class_names": ["cat", "frog"]}}
+    victim = loaded(content, "victim.input_size=null", name="test_vit")
+    assert (victim.image_size, victim.classes.names) == ((48, 48), ["cat", "frog"])
 
 
 def test_a_model_of_one_channel_sees_the_image_in_grey(loaded):

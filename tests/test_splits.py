@@ -121,7 +121,7 @@ def test_a_split_that_the_folder_has_is_followed(tmp_path, data, parts):
 
 @pytest.mark.parametrize("data", ["folder", "imagenet", "cifar10"])
 def test_class_folders_within_a_split_keep_their_labels(tmp_path, data):
-    fill_classes(tmp_path / "train")
+    fill_classes(tmp_path / "train/train")
     fill_classes(tmp_path / "test", first=20)
     found = splits(f"data={data}", f"data.root={tmp_path}")
     assert {e.path.parts[-3] for e in found.test} == {"test"} and {e.label for e in found.test} == {859, 954}

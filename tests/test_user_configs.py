@@ -42,6 +42,7 @@ def test_the_users_file_wins_over_the_shipped_one(cli, tmp_path, flag):
         ("experiment/own.yaml", f"---\n# @package _global_\n{EXPERIMENT}", ["experiment=own"]),
         ("experiment/own.yaml", f"\ufeff# @package _global_\n{EXPERIMENT.replace(' ', chr(160))}", ["experiment=own"]),
         ("transform/default.yml", RANGES, []),
+        ("transform/default.yaml", "rotation_max: 7\n", []),
         ("own.yaml", EXPERIMENT, ["--config-name", "own"]),
         ("config.yaml", f"defaults: [config, _self_]\n{EXPERIMENT}", []),
     ],
@@ -95,6 +96,13 @@ def test_what_is_past_a_limit_is_refused_at_once(cli, arguments, words):
 def test_a_file_that_would_lose_to_its_shipped_namesake_is_refused(cli, tmp_path):
     write(tmp_path, "transform/default.yaml", RANGES)
     assert "Use --config-dir" in cli(f"hydra.searchpath=[file://{tmp_path}/conf]").err
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("config", []), ("experiment/own", ["experiment=own"])])
+def test_a_file_chooses_an_option_as_the_command_line_does(program, tmp_path, name, arguments):
+    typed = program("--cfg", "job", "defense=fns", "victim=resnet50", "seed=3").out
+    write(tmp_path, f"{name}.yaml", "defense: fns\nvictim: resnet50\nseed: 3\n")
+    assert composed_text(program, *arguments) == typed
 
 
 def test_the_version_is_ours(program):

@@ -80,6 +80,13 @@ def check_search_path(places: Iterable[str]) -> None:
 
 
 def check_task(jobs: list[dict[str, Any]]) -> None:
+    for settings in (job["settings"] for job in jobs):
+        if flat := [
+            key for key in ("data", "attack", "defense", "victim", "report") if not isinstance(settings.get(key), dict)
+        ]:
+            raise InputError(
+                f"{flat[0]} is a group of settings. Choose its option as {flat[0]}=... on the command line."
+            )
     tasks = {str(job["settings"]["task"]) for job in jobs}
     if unknown := tasks - {*JOBS, *READERS}:
         raise InputError(f"There is no task={unknown.pop()}. Choose from {', '.join([*JOBS, *READERS])}.")

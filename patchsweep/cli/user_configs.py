@@ -22,6 +22,8 @@ from patchsweep.files import read_text
 
 SHIPPED = Path(str(files("patchsweep.conf")))
 MOST_BYTES = 1_000_000
+# A file with these is what `--cfg job` prints.
+ALL_SETTINGS = {"task", "seed", "data", "attack", "victim", "trainer"}
 # The user's config.yaml goes by this name, so that it can build on ours.
 OWN_CONFIG = "own_config"
 # No-break spaces where YAML needs plain ones, as text copied from a page has them.
@@ -66,12 +68,15 @@ class UserConfigSource(FileConfigSource):
         text, content = _read(self._file(config_path))
         header = self._get_header_dict(re.sub(r"(?m)^---.*", "", text))
         group = config_path.rpartition("/")[0]
+        namesake = SHIPPED / f"{config_path.removesuffix('.yaml')}.yaml"
         if not group:
-            content = _as_primary(content) if config_path.removesuffix(".yaml") != "program" else content
+            content = content if namesake.is_file() else _as_primary(content)
         elif not header["package"] and (group in ("experiment", "task") or isinstance(content.get(group), dict)):
             header["package"] = "_global_"
         if group and header["package"] == "_global_":
             content = _with_options(content, group)
+        elif group and namesake.is_file() and not {"_target_", "defaults"} & set(content):
+            content = _over_namesake(content, namesake)
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", OmegaConf.create(content), header)
 
     def _file(self, config_path: str) -> Path:
@@ -108,17 +113,39 @@ def _as_primary(content: dict[str, Any]) -> dict[str, Any]:
     defaults = content.get("defaults", [])
     if "config" in defaults or "program" in defaults:
         return content
-    base = "program" if {"task", "seed", "data", "attack", "victim", "trainer"} <= set(content) else "config"
+    base = "program" if set(content) >= ALL_SETTINGS else "config"
+    if base == "config":
+        content, chosen = _without_choices(content)
+        defaults = [*defaults, *chosen]
     return content | {"defaults": [base, *["_self_"] * ("_self_" not in defaults), *defaults]}
+
+
+def _without_choices(content: dict[str, Any]) -> tuple[dict[str, Any], list[dict[str, str]]]:
+    """Read `defense: fns` as the command line's defense=fns, and return those choices as Hydra's overrides."""
+    chosen = {key: value for key, value in content.items() if isinstance(value, str) and (SHIPPED / key).is_dir()}
+    rest = {key: value for key, value in content.items() if key not in chosen}
+    return rest, [{f"override /{group}": option} for group, option in chosen.items()]
+
+
+def _over_namesake(content: dict[str, Any], namesake: Path) -> dict[str, Any]:
+    """A file that replaces a shipped one may leave out the keys that it does not change."""
+    text, shipped = _read(namesake)
+    if "@package _global_" in text:
+        return content
+    return OmegaConf.to_container(OmegaConf.merge(shipped, content))  # type: ignore[return-value]
 
 
 def _with_options(content: dict[str, Any], own_group: str) -> dict[str, Any]:
     """Select the option whose `_target_` the file gives, or the keys of the default option would be mixed in."""
-    options = []
+    content, options = (content, []) if own_group == "task" else _without_choices(content)
     for group in {"data", "attack", "defense", "victim"} - {own_group}:
-        if isinstance(content.get(group), dict) and (target := content[group].get("_target_")):
+        if (
+            "defaults" not in content
+            and isinstance(content.get(group), dict)
+            and (target := content[group].get("_target_"))
+        ):
             paths = (
                 path for path in sorted(SHIPPED.glob(f"{group}/*.yaml")) if f" {target}\n" in path.read_text("utf-8")
             )
             options += [{f"override /{group}": path.stem} for path in islice(paths, 1)]
-    return {"defaults": ["_self_", *options]} | content if options else content
+    return content | {"defaults": [*content.get("defaults", ["_self_"]), *options]} if options else content

@@ -62,4 +62,7 @@ def _part(root: Path, folders: dict[str, list[str]]) -> Part:
     if len(folders) > 1:  # As in cat/train and dog/train, whose first folder is the class.
         return Part(root, sorted(name for members in folders.values() for name in members))
     [(folder, members)] = folders.items()
+    # Archives often unpack into a folder of their own name, as in train/train.
+    if all(name.startswith(doubled := f"{folder}/{folder.rpartition('/')[2]}/") for name in members):
+        folder = doubled.removesuffix("/")
     return Part(root / folder, [name.removeprefix(f"{folder}/") for name in members])

@@ -16,7 +16,13 @@ import torch
 from torch import Tensor
 
 from patchsweep.errors import InputError, first_line, some_of
-from patchsweep.victims.checkpoint_file import named_tensors, read_checkpoint, recorded_classes, recorded_normalisation
+from patchsweep.victims.checkpoint_file import (
+    named_tensors,
+    read_checkpoint,
+    recorded_classes,
+    recorded_image_size,
+    recorded_normalisation,
+)
 
 log = logging.getLogger(__name__)
 Weights = dict[str, Tensor]
@@ -26,8 +32,8 @@ TRAINING_STATE = re.compile(r"optim|(\w+_)?(optimizer|scheduler|rng)s?(_\w+)?|lo
 SMALL_TRAINING_STATE = re.compile(
     r"(\w+_)?(criterion|loss(es)?)(_\w+)?|opt|history|metrics|n_averaged|num_updates|initted|decay|step"
 )
-AVERAGED = re.compile(r"(?<![a-z])ema(?![a-z])")
-STATISTIC = re.compile(r"(?:.*[._])?(?<!running_)(mean|std)")
+AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])")
+STATISTIC = re.compile(r"(?:.*[._])?(?<!running_)(means?|mu|stds?|sigma)")
 # ITU-R 601's weights, by which Pillow and torchvision turn colours to grey.
 LUMA = (0.299, 0.587, 0.114)
 
@@ -38,11 +44,14 @@ class Checkpoint:
     normalisation: dict[str, tuple[float, ...]]  # The mean and the std, if the file stores them.
     classes: Any
     is_grey: bool
+    image_size: tuple[int, int] | None
 
 
 def load_checkpoint(name: str, path: Path, key: str | None, image_size: tuple[int, int] | None) -> Checkpoint:
     """Build the architecture `name` with the file's weights, classes and input channels. `key` picks a network."""
-    content, model = read_checkpoint(path), _create(name, image_size)
+    content = read_checkpoint(path)
+    image_size = image_size or recorded_image_size(content)
+    model = _create(name, image_size)
     try:
         tensors = dict(named_tensors(content))
         # Beside a state dict, and not in it, a single number is a score or a counter.
@@ -56,7 +65,8 @@ def load_checkpoint(name: str, path: Path, key: str | None, image_size: tuple[in
         if left_over := [other for other, value in others.items() if not _is_training_state(other, value)]:
             raise InputError(
                 f"holds {some_of(left_over, 4)} beside the weights of {name}, so that architecture alone is not your "
-                f"model. If they play no part in its predictions, add victim.checkpoint_key={prefix.rstrip('.')}"
+                "model. Load it as a victim of your own (docs/extending.md). "
+                f"Only if they play no part in its predictions, add victim.checkpoint_key={prefix.rstrip('.')}"
             )
         _check_match(weights, model, name, is_averaged=AVERAGED.search(prefix.lower()) is not None)
     except InputError as error:
@@ -64,7 +74,7 @@ def load_checkpoint(name: str, path: Path, key: str | None, image_size: tuple[in
     if others:
         log.info("The checkpoint's training state is not loaded: %s", some_of(others, 3))
     model.load_state_dict(weights, strict=False)
-    return Checkpoint(model, normalisation, recorded_classes(content), is_grey)
+    return Checkpoint(model, normalisation, recorded_classes(content), is_grey, image_size)
 
 
 def _create(name: str, image_size: tuple[int, int] | None, **options: Any) -> Any:
@@ -147,7 +157,9 @@ def _take_normalisation(*parts: Weights) -> dict[str, tuple[float, ...]]:
     places = [(part, name) for part in parts for name, value in part.items() if _is_statistic(name, value)]
     found: dict[str, set[tuple[float, ...]]] = {"mean": set(), "std": set()}
     for part, name in places:
-        found["std" if name.endswith("std") else "mean"].add(tuple(part[name].flatten().expand(3).tolist()))
+        found["mean" if name.endswith(("mean", "means", "mu")) else "std"].add(
+            tuple(part[name].flatten().expand(3).tolist())
+        )
     if any(len(values) != 1 for values in found.values()):
         return {}  # What is not understood stays, and is refused by name.
     for part, name in places:

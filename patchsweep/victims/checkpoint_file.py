@@ -1,5 +1,6 @@
 """Reading the tensors and the class names out of a checkpoint, without running anything that it holds."""
 
+import argparse
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from patchsweep.errors import InputError, some_of
 
 # Training scripts save their arguments beside the weights. Objects of these kinds are read as empty stand-ins.
 SETTINGS_TYPES = re.compile(
-    r"(argparse|pathlib|omegaconf|datetime|typing)\..+|types\.SimpleNamespace|collections\.defaultdict"
+    r"(pathlib|omegaconf|datetime|typing)\..+|types\.SimpleNamespace|collections\.defaultdict"
     r"|torch\.torch_version\.TorchVersion|builtins\.(dict|list|int|float|str|bool|tuple)"
 )
 _ARRAY_BUILDERS = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]]
@@ -23,6 +24,7 @@ NUMPY_TYPES: list[Any] = [
     *((builder, f"numpy.core.multiarray.{builder.__name__}") for builder in _ARRAY_BUILDERS),  # type: ignore[union-attr]
 ]
 SETTINGS_KEYS = ("hyper_parameters", "config", "cfg", "args", "meta")
+SIZE_KEYS = ("crop_size", "val_crop_size", "input_size", "img_size", "image_size")
 CLASS_KEYS = ("classes", "class_names", "class_to_idx", "idx_to_class", "id2label", "label2id")
 
 
@@ -48,13 +50,15 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
             return load_file(path)
         if start.startswith(b"PK"):
             others = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        stand_ins = [(_StandIn, name) for name in {*others, "argparse.Namespace"} if SETTINGS_TYPES.fullmatch(name)]
-        with torch.serialization.safe_globals([*NUMPY_TYPES, *stand_ins]), path.open("rb") as file:
+        stand_ins = [(_StandIn, name) for name in others if SETTINGS_TYPES.fullmatch(name)]
+        with torch.serialization.safe_globals([argparse.Namespace, *NUMPY_TYPES, *stand_ins]), path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged or foreign file fails in ways that differ by format.
         if "torchscript" in str(error).lower():
             raise InputError(f"victim.checkpoint={path} is TorchScript, which is a program. {advice}") from error
-        if unsafe := [name for name in others if not (SETTINGS_TYPES.fullmatch(name) or name.startswith("numpy"))]:
+        if unsafe := [
+            name for name in others if not (SETTINGS_TYPES.fullmatch(name) or name.startswith(("numpy", "argparse")))
+        ]:
             raise InputError(
                 f"victim.checkpoint={path} holds more than tensors and plain values: {some_of(unsafe, 3)}. "
                 f"Loading those could run code. {advice}"
@@ -92,5 +96,16 @@ def recorded_normalisation(content: Mapping[str, Any], *, is_grey: bool) -> dict
     return {}
 
 
+def recorded_image_size(content: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Return the height and the width that a training script saved, as a side, a pair or a shape with channels."""
+    for value in (settings.get(key) for settings in _settings(content) for key in SIZE_KEYS):
+        sides: list[Any] = list(value)[-2:] if isinstance(value, list | tuple) else [value] * 2
+        if len(sides) == 2 and all(isinstance(side, int) and 16 <= side <= 2048 for side in sides):
+            return sides[0], sides[1]
+    return None
+
+
 def _settings(content: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    return [content, *(content[key] for key in SETTINGS_KEYS if isinstance(content.get(key), Mapping))]
+    found = [content, *map(content.get, SETTINGS_KEYS)]
+    found = [vars(one) if isinstance(one, argparse.Namespace) else one for one in found]
+    return [one for one in found if isinstance(one, Mapping)]

@@ -43,7 +43,7 @@ def aliases_from(listed: Any, count: int) -> Aliases:
         raise InputError("holds no list of classes. Give one name a line, in the order of the outputs.")
     if len(listed) != count:
         raise InputError(
-            f"has {len(listed)} names, and the victim has {count} classes. Give one for each output, in their order."
+            f"has {len(listed)} names, and the victim has {count} classes. Give one for each output, and no header."
         )
     return [_names(entry) for entry in listed]
 

@@ -74,7 +74,8 @@ def _image_size(settings: TimmVictim, tuned: dict[str, Any]) -> tuple[int, int] 
 
 
 def _preprocessing(settings: TimmVictim, own: Checkpoint, recorded: dict[str, Any] | None) -> Preprocessing:
-    preprocessing = settings.over(recorded or resolve_model_data_config(own.model))
+    size = {"input_size": (3, *own.image_size)} if own.image_size else {}
+    preprocessing = settings.over((recorded or resolve_model_data_config(own.model)) | size)
     for key, stored in own.normalisation.items():
         # A mean of zeros and a std of ones are how one says that the model normalises by itself.
         given, identity = getattr(settings, key), {"mean": 0, "std": 1}[key]

@@ -134,6 +134,9 @@ class SaliuitlGuard(Guard):
             f"The detector reads the layer {self.tap.layer}, and flags scores above {self.threshold:.4g}: "
             f"{int(clean.sum())} of {len(clean)} held-out images when clean, and {int(attacked.sum())} when patched."
         )
+        if WHOLE in self.detector.validation:
+            whole = self.detector.threshold(self.false_alarm_rate, WHOLE)
+            summary += f" In a scan, a picture of several crops needs {whole:.4g}." * (whole != self.threshold)
         facts = {"threshold": self.threshold, "layer": self.tap.layer, "summary": summary}
         return facts | ({"attained_false_alarm_rate": rate} if (rate := self._attained_rate()) else {})
 
