@@ -44,11 +44,11 @@ def reserve(folder: Path, names: Iterable[str]) -> None:
 
 def adopt(folder: Path, subfolders: Sequence[Path]) -> None:
     """Record what a library has written for us, in subfolders that hold nothing else."""
-    _append(folder, _checksums(folder, subfolders))
-    # An empty folder has no record, and would outlast the run.
+    # A link or an empty folder has no checksum, and would outlast the run.
     for path in sorted((path for top in subfolders for path in (top, *top.rglob("*"))), reverse=True):
         with suppress(OSError):
-            path.rmdir()
+            path.unlink() if path.is_symlink() else path.rmdir()
+    _append(folder, _checksums(folder, subfolders))
 
 
 def own_files(folder: Path, wanted: Callable[[str], object] = bool, *, reserved: bool = True) -> list[str]:

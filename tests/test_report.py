@@ -38,7 +38,9 @@ def test_the_page_stands_alone_and_opens_with_the_grid(cli):
 
 
 def test_the_grid_shows_the_summarys_values_and_outlines_the_trained_angles(cli):
-    folder = cli("-m", "transform.rotation_max=0,100", "test.rotation=[90,0,180,-90]", *LEARNS).folder
+    # The tiny victim falls for this class often enough for the cells to differ on any CPU.
+    sweep = ["-m", "transform.rotation_max=0,100", "test.rotation=[90,0,180,-90]", "target.classes=dog"]
+    folder = cli(*sweep, *LEARNS).folder
     [drawing] = axis_grids(read_sweeps([folder]), ROTATION)
     axes = drawing.figure.axes[0]
     rows = pd.read_csv(folder / "summary.csv").query("patch == 'trained'").dropna(subset="test_rotation")

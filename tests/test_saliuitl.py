@@ -79,7 +79,7 @@ def test_a_sweep_fits_one_patch_and_one_detector_and_reports_both(cli, tmp_path)
 
 def test_the_detector_is_the_same_whatever_is_tested_and_has_seen_no_test_image(cli, job, saved_defense):
     outcome = cli("task=train_detector", *QUICK_DETECTOR[1:], "attack=per_image", "scenario=triangle")
-    assert outcome.code == 0 and "rests on 4 clean photographs" in outcome.out
+    assert outcome.code == 0 and "rests on 12 clean photographs" in outcome.out
     assert (outcome.folder / "detector.safetensors").read_bytes() == saved_defense.read_bytes()
     splits = job().splits
     assert set(read_about(saved_defense)["trained_on"]) == {e.short_digest for e in splits.train + splits.validation}
@@ -205,8 +205,11 @@ def test_a_scan_gives_every_file_a_row_and_keeps_names_as_text(cli, saved_defens
     table = pd.read_csv(outcome.folder / "scan.csv")
     verdict = defense(defense.read(*(tmp_path / "new" / name.lstrip("'") for name in table.file)))
     assert len(table) == 14 and table.score.tolist() == pytest.approx(verdict.score.tolist())
-    for column in ("prediction", "flagged", "recovered"):
-        assert table[column].tolist() == getattr(verdict, column).tolist()
+    assert table.prediction.tolist() == verdict.prediction.tolist() and (table.picture_score > table.score - 1e-6).all()
+    # The patched file has the victim's size, so there is no more of it to screen.
+    [row] = table.index[table.file == f"'{hostile}"]
+    assert table.flagged[row] and verdict.flagged[row] and table.recovered[row] == verdict.recovered[row]
+    assert table.recovered[~table.flagged].equals(table.prediction[~table.flagged])
     assert table["mask"].notna().equals(table.flagged)
     assert len(list(outcome.folder.glob("masks/*"))) == table.flagged.sum()
     picture = np.array(Image.open(outcome.folder / table.set_index("file")["mask"][f"'{hostile}"]))

@@ -24,7 +24,7 @@ from patchsweep.victims.base import Victim
 
 SCAN_COLUMNS = {
     **{"file": object, "prediction": object, "prediction_name": object, "score": float, "flagged": "boolean"},
-    **{"recovered": object, "recovered_name": object, "mask": object},
+    **{"recovered": object, "recovered_name": object, "mask": object, "picture_score": float},
 }
 TINT = torch.tensor([1, 0, 0.6]).view(3, 1, 1)
 # These keep the page small; scan.csv and masks/ hold everything.
@@ -45,6 +45,7 @@ class Finding:
     score: float | None = None
     flagged: bool | None = None
     mask: Tensor | None = None
+    picture_score: float | None = None  # The highest of all its crops, where `score` is that of the victim's.
 
     @staticmethod
     def of(image: Tensor, verdict: Verdict, index: int) -> "Finding":
@@ -52,7 +53,8 @@ class Finding:
         mask = None if verdict.mask is None else verdict.mask[index]
         if verdict.score is None or verdict.flagged is None:
             return Finding(image, *answers, mask=mask)
-        return Finding(image, *answers, float(verdict.score[index]), bool(verdict.flagged[index]), mask)
+        score = float(verdict.score[index])
+        return Finding(image, *answers, score, bool(verdict.flagged[index]), mask, score)
 
 
 class ScanFiles:
@@ -64,7 +66,8 @@ class ScanFiles:
 
     def add(self, example: Example, finding: Finding) -> None:
         answers = {name: getattr(finding, name) for name in self.answers}
-        row: dict[str, Any] = {"file": example.name, "score": finding.score, "flagged": finding.flagged}
+        row: dict[str, Any] = {"file": example.name}
+        row |= {name: getattr(finding, name) for name in ("score", "flagged", "picture_score")}
         for name, answer in answers.items():
             classes = (answer[:, CLASS] if self.victim.finds_boxes else answer[None]).long().tolist()
             row[name] = " ".join(map(str, classes))
@@ -105,7 +108,7 @@ class ScanFiles:
         is_screened = bool(table.flagged.notna().any())
         unscreened = f"{len(table)} images {'searched' if self.victim.finds_boxes else 'classified'}"
         headline = f"{table.flagged.sum()} of {len(table)} images flagged" if is_screened else unscreened
-        ranked = table.sort_values("score", ascending=False, kind="stable")
+        ranked = table.sort_values("picture_score", ascending=False, kind="stable")
         pictured = ranked.dropna(subset="mask")[:MOST_PICTURES].to_dict("records")
         write_html(
             "scan.html",

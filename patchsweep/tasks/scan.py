@@ -89,7 +89,7 @@ class Scan:
         views = torch.cat([central.image[None], tiles])
         parts = (guard.screen(part.to(victim.device)) for part in views.split(VIEWS_TOGETHER))
         scores, flags = map(torch.cat, zip(*parts, strict=True))
-        whole = replace(central, score=float(scores.max()), flagged=bool(flags.any()))
+        whole = replace(central, picture_score=float(scores.max()), flagged=bool(flags.any()))
         if flags[0]:
             return whole
         whole = replace(whole, recovered=central.prediction, mask=None)

@@ -151,7 +151,7 @@ class SaliuitlGuard(Guard):
         if rate := self._attained_rate():
             warnings.append(
                 f"The detector's threshold rests on {photographs} clean photographs, so its false-alarm rate is up to "
-                f"{rate:.0%}. A rate of {100 * self.false_alarm_rate:g}% needs {needed}: give it more images."
+                f"{rate:.1%}. A rate of {100 * self.false_alarm_rate:g}% needs {needed}: give it more images."
             )
         if (found := (self.detector.validation[ATTACKED] > self.threshold).float().mean()) < 1 / 2:
             warnings.append(
