@@ -70,6 +70,13 @@ def test_the_frames_of_a_pan_are_one_photograph_and_other_scenes_are_not():
     assert len(set(numbers[: len(frames)])) == 1 and len(set(numbers)) == 1 + len(others) + len(products)
 
 
+@pytest.mark.parametrize("turn", Image.Transpose)
+def test_a_photograph_is_found_in_every_orientation(turn):
+    photos = [Image.fromarray(getattr(photographs, name)()) for name in ("astronaut", "chelsea", "rocket", "coffee")]
+    numbers = group_numbers(tuple(map(appearance_of, photos + [photo.transpose(turn) for photo in photos])))
+    assert numbers[:4] == numbers[4:] and len(set(numbers)) == 4
+
+
 @given(st.integers(0, 2**32))
 def test_the_search_finds_the_hashes_that_comparing_all_pairs_does(seed):
     random = np.random.default_rng(seed)

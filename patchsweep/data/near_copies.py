@@ -5,7 +5,6 @@ A perceptual hash (pHash, from the ImageHash library) proposes pairs, and the ed
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import islice
 from typing import Any, NamedTuple
 
 import imagehash
@@ -28,10 +27,12 @@ TRIMMED_SHARE = 1 / 16
 # Each look-up yields this many hashes, which keeps the time linear even for the frames of a fixed camera.
 NEIGHBOURS = 8
 PAIRS_TOGETHER = 4096
+# The cosines that change sign when a picture is turned upside down.
+ODD_ROWS = np.arange(8)[:, None] % 2 == 1
 
 
 class View(NamedTuple):
-    """`phashes` are those of the first of the thumbnail's `_orientations`."""
+    """`phashes` follow the order of `_orientations`."""
 
     phashes: tuple[int, ...]
     thumbnail: bytes
@@ -46,7 +47,7 @@ def appearance_of(image: Image.Image) -> Appearance:
     whole = image.reduce((max(1, image.width // 96), max(1, image.height // 96)))
     inside = _inside_margin(whole)
     middle = [share * side for share in (TRIMMED_SHARE, 1 - TRIMMED_SHARE) for side in whole.size]
-    views = _view(whole, inside is not None, box=tuple(middle), orientations=1), _view(whole, inside is not None)
+    views = _view(whole, inside is not None, tuple(middle)), _view(whole, inside is not None)
     return views if inside is None else (*views, _view(inside, has_margin=False))
 
 
@@ -54,10 +55,17 @@ def innermost(picture: Appearance) -> View:
     return picture[-1]
 
 
-def _view(image: Image.Image, has_margin: bool, box: Any = None, orientations: int = 8) -> View:
-    small = image.resize((32, 32), Image.Resampling.BILINEAR, box)
-    turned = (Image.fromarray(grey) for grey in islice(_orientations(np.asarray(small.convert("L"))), orientations))
-    phashes = tuple(int.from_bytes(np.packbits(imagehash.phash(grey).hash).tobytes()) for grey in turned)
+def _view(image: Image.Image, has_margin: bool, middle: Any = None) -> View:
+    """The middle of a picture is only looked up among the others, so it needs no orientations."""
+    small = image.resize((32, 32), Image.Resampling.BILINEAR, middle)
+    grey = small.convert("L")
+    bits = [imagehash.phash(grey).hash]
+    if middle is None:
+        bits.append(imagehash.phash(grey.transpose(Image.Transpose.FLIP_LEFT_RIGHT)).hash)
+        # The bits are nearly the signs of a cosine transform, which spares six more calls.
+        bits += [one ^ ODD_ROWS for one in bits]
+        bits += [bits[position].T for position in (0, 2, 1, 3)]
+    phashes = tuple(np.packbits(bits).view(">u8").tolist())
     return View(phashes, small.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR).tobytes(), has_margin)
 
 
@@ -68,8 +76,8 @@ def _orientations(pixels: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _inside_margin(image: Image.Image) -> Image.Image | None:
-    corners = np.array([image.getpixel((x, y)) for x in (0, -1) for y in (0, -1)])
-    if np.ptp(corners, axis=0).max() > MARGIN_TOLERANCE:
+    corners: list[Any] = [image.getpixel((x, y)) for x in (0, -1) for y in (0, -1)]
+    if any(max(levels) - min(levels) > MARGIN_TOLERANCE for levels in zip(*corners, strict=True)):
         return None
     difference = ImageChops.difference(image, Image.new("RGB", image.size, image.getpixel((0, 0))))
     box = difference.convert("L").point(lambda level: level > 2 * MARGIN_TOLERANCE).getbbox()

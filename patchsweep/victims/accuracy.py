@@ -13,6 +13,7 @@ from torch.nn import functional
 from patchsweep.data.example import Example, batches
 from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError
+from patchsweep.progress import progress_bar
 from patchsweep.victims.base import Victim
 
 FEWEST_IMAGES, MOST_IMAGES = 50, 256
@@ -80,11 +81,13 @@ def _better_normalisation(
 def _outcomes(victim: Victim, examples: Sequence[Example], normalisation: tuple | None = None) -> tuple[Tensor, Tensor]:
     """Return 1 or 0 for whether each image is classified rightly, and its cross-entropy."""
     parts = []
-    for _, images in batches(examples, victim.preprocessing):
-        images = images.to(victim.device)
-        if normalisation:  # The victim's own is undone in advance.
-            mean, std = (images.new_tensor(values).view(3, 1, 1) for values in normalisation)
-            images = (images - mean) / std * victim.std + victim.mean
-        parts.append(victim.outputs(images).cpu().double())
+    with progress_bar("Checking the victim", len(examples), "image", delay=3) as bar:
+        for batch, images in batches(examples, victim.preprocessing):
+            images = images.to(victim.device)
+            if normalisation:  # The victim's own is undone in advance.
+                mean, std = (images.new_tensor(values).view(3, 1, 1) for values in normalisation)
+                images = (images - mean) / std * victim.std + victim.mean
+            parts.append(victim.outputs(images).cpu().double())
+            bar.update(len(batch))
     logits, labels = torch.cat(parts), torch.tensor([example.label for example in examples])
     return (logits.argmax(dim=1) == labels).double(), functional.cross_entropy(logits, labels, reduction="none")
