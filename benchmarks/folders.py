@@ -2,13 +2,12 @@
 
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from patchsweep.data.decode import MOST_THREADS
+from patchsweep.data.example import decoding_threads
 from patchsweep.data.folder import FolderData
 from patchsweep.data.splits import by_photograph
 from patchsweep.schema import shipped
@@ -34,7 +33,7 @@ def measured(count: int, *, fixed_camera: bool) -> tuple[float, float, int]:
     with tempfile.TemporaryDirectory() as name:
         write_images(Path(name), count, fixed_camera=fixed_camera)
         started = time.perf_counter()
-        with ThreadPoolExecutor(MOST_THREADS) as pool:
+        with decoding_threads() as pool:
             list(pool.map(lambda own: [Image.open(path).load() and 0 for path in own.iterdir()], Path(name).iterdir()))
         decoded = time.perf_counter()
         splits = FolderData.parse(

@@ -82,9 +82,14 @@ class Example:
         return torch.empty(0) if self.is_sized else torch.from_numpy(cut(self.read())) / 255
 
 
+def decoding_threads() -> ThreadPoolExecutor:
+    """Pillow releases the interpreter's lock, so threads decode in parallel. More than the cores only contend."""
+    return ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS))
+
+
 def load_batch(examples: Sequence[Example], preprocess: Preprocess) -> Tensor:
-    """(N, 3, H, W) in [0, 1]. Pillow releases the interpreter's lock, so threads decode in parallel."""
-    with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS)) as pool:
+    """Return (N, 3, H, W) images in [0, 1]."""
+    with decoding_threads() as pool:
         pixels = np.stack(list(pool.map(lambda example: example.pixels(preprocess), examples)))
     return torch.from_numpy(pixels).float().div_(255)
 

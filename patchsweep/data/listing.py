@@ -3,12 +3,11 @@
 import heapq
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from patchsweep.data.decode import MOST_THREADS, UnknownDepth, has_image_suffix, inspect
-from patchsweep.data.example import Example
+from patchsweep.data.decode import UnknownDepth, has_image_suffix, inspect
+from patchsweep.data.example import Example, decoding_threads
 from patchsweep.data.masks import find_masks
 from patchsweep.data.walk import BROKEN_LINK, find_pictures
 from patchsweep.errors import InputError, some_of
@@ -93,7 +92,7 @@ def checked_examples(root: Path, names: Sequence[str], bit_depth: int | None) ->
         return Example(path, os.fsencode(name).decode(errors="backslashreplace"), pixels, bit_depth=bit_depth)
 
     results, starts = [], range(0, len(names), DECODED_TOGETHER)
-    with ThreadPoolExecutor(MOST_THREADS) as pool, progress_bar("Checking images", len(names), "image", delay=5) as bar:
+    with decoding_threads() as pool, progress_bar("Checking images", len(names), "image", delay=5) as bar:
         for part in pool.map(lambda start: [*map(attempt, names[start : start + DECODED_TOGETHER])], starts):
             results += part
             bar.update(len(part))

@@ -7,7 +7,8 @@ from functools import lru_cache
 from patchsweep import layout
 from patchsweep.evaluation.records import attacked_digests
 from patchsweep.hashing import digest
-from patchsweep.report.sweep import Job, Sweep, shortened
+from patchsweep.report.job import Job
+from patchsweep.report.sweep import Sweep, shortened
 
 # The settings that decide which attacked images a job has, whatever their number.
 OF_THE_ATTACK = ("victim", "data", "attack", "scenario", "transform", "location", "target", "seed")

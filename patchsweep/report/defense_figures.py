@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.report.job import Job
 from patchsweep.report.plotting import (
     COLOURS,
     LOCATION,
@@ -20,7 +21,7 @@ from patchsweep.report.plotting import (
     new_figure,
     pages,
 )
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 from patchsweep.report.transparency import KINDS
 

@@ -11,8 +11,9 @@ from matplotlib.image import AxesImage
 
 from patchsweep.evaluation.summary import AS_TRAINED
 from patchsweep.report.groups import location_groups
+from patchsweep.report.job import Job
 from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, Axis, Drawing, cell_rates, new_figure, pages
-from patchsweep.report.sweep import Job, Sweep, shortened
+from patchsweep.report.sweep import Sweep, shortened
 from patchsweep.report.tables import subject
 
 ROWS_PER_FIGURE, PANELS_PER_FIGURE, MOST_LABELLED_COLUMNS = 30, 6, 20

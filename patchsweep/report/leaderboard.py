@@ -14,8 +14,9 @@ from patchsweep.evaluation.intervals import ESTIMATE
 from patchsweep.evaluation.summary import AS_TRAINED
 from patchsweep.files import replacing
 from patchsweep.report.comparison import Grid, compared, entered
+from patchsweep.report.job import Job
 from patchsweep.report.plotting import cell_rates
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
 
 MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#!:@]|(?<![^\W_])_|_(?![^\W_])")

@@ -9,8 +9,9 @@ from patchsweep.evaluation.records import CELL
 from patchsweep.report.figures import SavedFigure
 from patchsweep.report.groups import location_groups
 from patchsweep.report.html import write_html
+from patchsweep.report.job import Job
 from patchsweep.report.leaderboard import boards
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import defense_headline, headline, subject
 from patchsweep.report.text import with_interval
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import pandas as pd
 from matplotlib.figure import Figure
 
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.job import Job
+from patchsweep.report.sweep import Sweep
 
 T = TypeVar("T")
 # The width of a journal's text block, in inches.

@@ -9,9 +9,10 @@ from matplotlib.figure import SubFigure
 from safetensors.torch import load_file
 from torch import Tensor
 
+from patchsweep.report.job import Job
 from patchsweep.report.plotting import COLOURS, Drawing, new_figure, pages
 from patchsweep.report.scan import tinted
-from patchsweep.report.sweep import Job, Sweep, shortened
+from patchsweep.report.sweep import Sweep, shortened
 
 CURVES = ("active cells", "clusters", "mean distance", "its deviation")
 # Each figure adds about a megabyte to the page.

@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 
 from patchsweep.evaluation.summary import AS_TRAINED
 from patchsweep.report.comparison import defense_labels
+from patchsweep.report.job import Job
 from patchsweep.report.plotting import Drawing, cell_rates, look, new_figure, pages
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 
 CURVES = {

@@ -6,7 +6,8 @@ import pandas as pd
 
 from patchsweep.evaluation.summary import AS_TRAINED, POOLED_COLUMNS, SUMMARY_COLUMNS, TRADEOFF_COLUMNS
 from patchsweep.report.groups import location_groups
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.job import Job
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
 
 DEFENSE_RATES = {

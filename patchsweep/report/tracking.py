@@ -18,9 +18,10 @@ from patchsweep.errors import InputError, first_line
 from patchsweep.hashing import digest
 from patchsweep.privacy import public_settings
 from patchsweep.report.figures import SavedFigure, grids
+from patchsweep.report.job import Job
 from patchsweep.report.leaderboard import boards
 from patchsweep.report.plotting import STYLE, pages
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import pooled_table, summary_table
 from patchsweep.schema import Schema
 

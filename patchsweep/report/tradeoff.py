@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from patchsweep.report.comparison import compared
+from patchsweep.report.job import Job
 from patchsweep.report.plotting import LOOKS, Drawing, look, new_figure, pages
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 
 

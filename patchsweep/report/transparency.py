@@ -12,8 +12,9 @@ from patchsweep import layout
 from patchsweep.evaluation.records import CELL
 from patchsweep.evaluation.summary import AS_TRAINED
 from patchsweep.report.groups import target_groups, target_names
+from patchsweep.report.job import Job
 from patchsweep.report.plotting import COLOURS, Drawing, cell_rates, new_figure, pages, running_mean
-from patchsweep.report.sweep import Job, Sweep
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 
 KINDS = {"trained": ("translucent", COLOURS[0], "o"), "opaque": ("opaque control", COLOURS[1], "s")}

@@ -1,0 +1,150 @@
+"""One job of a sweep as it lies on disk: its settings, its state and its tables."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from patchsweep import layout
+from patchsweep.evaluation.summary import TRADEOFF_COLUMNS, has_threshold_curve, summarise, tradeoff_curve
+from patchsweep.files import read_json
+from patchsweep.privacy import public_name
+
+ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "finds_boxes": False, "tuning": None}
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    name: str
+    sweep_id: str
+    planned: dict[str, Any]
+    state: str
+    error: str = ""
+    folder: Path = Path()
+    public_values: dict[str, str] = field(default_factory=dict)  # What stands for each swept path.
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.planned["settings"]
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        return ADDED_SINCE_FORMAT_1 | read_json(self.folder / layout.DESCRIPTION)
+
+    @property
+    def victim(self) -> str:
+        return public_name(self.description["victim"])
+
+    @property
+    def attacked_defense(self) -> str | None:
+        """attack=adaptive evades Saliuitl, whichever defense the job has."""
+        return "saliuitl" if self.settings["attack"]["name"] == "adaptive" else None
+
+    @property
+    def test_base(self) -> dict[str, Any]:
+        """The ranges of the axes that some cell of the test grid leaves free."""
+        test, trained = (
+            self.settings["test"],
+            self.settings["transform"] | {"location": self.settings["location"]["name"]},
+        )
+        fixed = [axis for axis in ("rotation", "scale", "location") if test[axis] not in (None, [])]
+        free = [key for key in test["base"] if any(not key.startswith(axis) for axis in fixed)]
+        free = [key for key in free if not (test["joint"] and key.startswith(tuple(fixed)))]
+        return {key: trained[key] if test["base"][key] is None else test["base"][key] for key in free}
+
+    @property
+    def is_defended(self) -> bool:
+        return self.description["defense"] is not None
+
+    @property
+    def plans_defense(self) -> bool:
+        return self.is_defended if self.finished else self.settings["defense"]["name"] != "none"
+
+    @property
+    def finds_boxes(self) -> bool:
+        return self.description["finds_boxes"]
+
+    @cached_property
+    def _tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        dial = self._dial["values"] if self._dial else ()
+        return summarise(self.folder / layout.RECORDS, defended=self.is_defended, on_boxes=self.finds_boxes, dial=dial)
+
+    @property
+    def _dial(self) -> dict[str, Any] | None:
+        return (self.description["defense"] or {}).get("dial")
+
+    @property
+    def operating_point(self) -> str:
+        """The value of the dial that the job ran with, and the size of patch that it assumed, where those are known."""
+        dial, bound = self.description["tuning"] or self._dial, self.description["defense"].get("patch_bound")
+        point = f"{dial['key']}={dial['value']:g}" + (f", for {bound} px" if bound else "") if dial else ""
+        # Too few clean photographs cannot back a low rate of false alarms.
+        if attained := self.description["defense"].get("attained_false_alarm_rate"):
+            return f"false_alarm_rate={attained:.2g}"
+        return point
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        return self._tables[0]
+
+    @property
+    def pooled(self) -> pd.DataFrame:
+        return self._tables[1]
+
+    @cached_property
+    def history(self) -> pd.DataFrame | None:
+        path = self.folder / layout.HISTORY
+        return pd.read_parquet(path) if path.exists() else None
+
+    @cached_property
+    def epochs(self) -> pd.DataFrame | None:
+        path = self.folder / layout.EPOCHS
+        return pd.read_parquet(path) if path.exists() else None
+
+    @cached_property
+    def tradeoff(self) -> pd.DataFrame:
+        """Empty for a defense with neither a dial nor a detection threshold."""
+        records = self.folder / layout.RECORDS
+        if dial := self._dial:
+            return tradeoff_curve(records, dial["value"], dial["values"]).assign(dial=dial["key"])
+        chosen = self.description["defense"].get("threshold")
+        if chosen is not None and has_threshold_curve(records):
+            return tradeoff_curve(records, chosen).assign(dial="score")
+        return pd.DataFrame(columns=TRADEOFF_COLUMNS)
+
+    @cached_property
+    def costs(self) -> pd.DataFrame:
+        path = self.folder / layout.COSTS
+        return pd.read_parquet(path) if path.exists() else pd.DataFrame()
+
+    @property
+    def is_translucent(self) -> bool:
+        return self.history is not None and "gamma" in self.history
+
+    @property
+    def obtrusiveness(self) -> float:
+        """The mean over the job's patches, or NaN where it is not recorded."""
+        return self.summary.query("metric == 'obtrusiveness' and patch == 'trained'").value.mean()
+
+    def has(self, key: str) -> bool:
+        group, *inner = key.split(".")
+        return not inner or group not in self.settings or inner[0] in self.settings[group]
+
+    def value(self, key: str) -> str:
+        """Return the key's value for a label, where a path goes by its last part."""
+        return self.public_values.get(key) or self.typed(key)
+
+    def typed(self, key: str) -> str:
+        """Return the key's value as it was typed, or else as it was composed."""
+        if (typed := (self.planned["choices"] | self.planned["overrides"]).get(key)) is not None:
+            return typed
+        node: Any = self.settings
+        for part in key.split("."):
+            node = node.get(part) if isinstance(node, dict) else None
+        return "" if node is None else str(node)
