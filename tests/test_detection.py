@@ -1,6 +1,7 @@
 """The pipeline on the detector of red people and blue cars, where each outcome can be told beforehand."""
 
 import shutil
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -30,6 +31,8 @@ def green(tmp_path):
 
 
 def test_a_hiding_patch_beats_its_controls_and_empty_images_are_no_wins(detect):
+    # Some test scenes are training scenes upside down, and would be kept out of the first fit alone.
+    detect = partial(detect, "data.join_near_copies=false")
     outcome = detect("test.rotation=[45]", "test.scale=[0.05]", "logger=wandb")
     assert figures(outcome).loc["success_rate", ["value", "n"]].tolist() == [1, 6]
     assert figures(outcome, patch="noise").value["success_rate"] < 0.5

@@ -90,7 +90,7 @@ class Scan:
         parts = (guard.screen(part.to(victim.device)) for part in views.split(VIEWS_TOGETHER))
         scores, flags = map(torch.cat, zip(*parts, strict=True))
         whole = replace(central, picture_score=float(scores.max()), flagged=bool(flags.any()))
-        if flags[0]:
+        if whole.flagged and central.flagged:
             return whole
         whole = replace(whole, recovered=central.prediction, mask=None)
         if not whole.flagged:
