@@ -12,14 +12,15 @@ from pathlib import Path
 import pyarrow as pa
 from hydra import compose, initialize_config_module
 
-from patchsweep.attacks.base import Candidate
+from patchsweep.attacks.universal import UniversalPatch
 from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.planning import plain
 from patchsweep.evaluation.evaluator import Evaluator
 from patchsweep.evaluation.grid import Cell
 from patchsweep.evaluation.trials import PlacedPatches
-from patchsweep.quiet import quieten_libraries
-from patchsweep.tasks.evaluate import Evaluation
+from patchsweep.runtime.quiet import quieten_libraries
+from patchsweep.commands.evaluate import checked as checked_evaluation
+from patchsweep.evaluation.job import Evaluation
 
 
 def photographs(folder: str) -> list[str]:
@@ -36,19 +37,19 @@ def fresh_job(*overrides: str) -> Iterator[Evaluation]:
         with initialize_config_module("patchsweep.conf", version_base="1.3"):
             fixed = [f"store={store}", "trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
             config = plain(compose("config", for_hydra([*fixed, *overrides])))
-        yield Evaluation.checked(config)
+        yield checked_evaluation(config)
 
 
-def timed_fit(job: Evaluation) -> tuple[list[Candidate], float]:
+def timed_fit(job: Evaluation) -> tuple[list[UniversalPatch], float]:
     started = time.perf_counter()
-    candidates = job.settings.attack.propose(job.bench, job.targets)
+    candidates = patches_of(job)
     return candidates, time.perf_counter() - started
 
 
-def success(job: Evaluation, candidate: Candidate) -> float:
+def success(job: Evaluation, candidate: UniversalPatch) -> float:
     """On the test images, placed as in training."""
-    evaluator = Evaluator(job.bench.victim, job.settings.defense.guard(job.bench), 16)
-    trials = PlacedPatches(job.bench, {Cell(): job.bench.support}, [candidate])
+    evaluator = Evaluator(job.victim, job.fit_defense(), 16)
+    trials = PlacedPatches(job.bench, {Cell(): job.threat.support}, [candidate])
     records = pa.concat_tables(evaluator.records(job.splits.test, trials)).to_pandas()
     return float(records.success[records.eligible].mean())
 

@@ -10,7 +10,6 @@ from PIL import Image
 from patchsweep.data.example import decoding_threads
 from patchsweep.data.folder import FolderData
 from patchsweep.data.splits import by_photograph
-from patchsweep.schema import shipped
 
 SIZE, CLASSES = (128, 96), 100
 

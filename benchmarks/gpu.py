@@ -47,7 +47,7 @@ def training_rate(overrides: list[str], warm_up: int, timed: int) -> tuple[float
     def mark(bank: PatchBank, *_: object) -> None:
         if bank.global_step in (warm_up, warm_up + timed):
             marks.append(clock())
-            batches.append(len(bank.goals) * bank.settings.batch_size)
+            batches.append(len(bank.specs) * bank.settings.batch_size)
 
     with fresh_job(*overrides) as job, patch.object(PatchBank, "on_train_batch_start", mark):
         timed_fit(job)

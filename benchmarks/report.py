@@ -12,10 +12,10 @@ import pyarrow as pa
 import torch
 
 from benchmarks.common import measured_command
-from patchsweep import layout
-from patchsweep.evaluation.records import SCHEMA, write_records
-from patchsweep.files import read_json, write_json
-from patchsweep.geometry.patch import Patch
+from patchsweep.runtime import layout
+from patchsweep.metrics.records import SCHEMA, write_records
+from patchsweep.runtime.files import read_json, write_json
+from patchsweep.transforms.patch import Patch
 
 IMAGES, STEPS, BATCH = 512, 500, 16
 ANGLES = [None, *range(-144, 181, 36)]

@@ -41,29 +41,29 @@ def seconds(work: Callable, *arguments: object) -> float:
 def main(folder: str, *overrides: str) -> None:
     settings = ["victim=resnet50", "defense=saliuitl", "attack=per_image", "data=folder", f"data.root={folder}"]
     with fresh_job(*settings, "data.labels=false", f"test.images={IMAGES}", *overrides) as job:
-        guard, victim, tested = job.settings.defense.guard(job.bench), job.bench.victim, job.splits.test
+        defended, victim, tested = job.fit_defense(), job.victim, job.splits.test
         clean = load_batch(tested, victim.preprocessing)
-        attacks = job.settings.attack.make(job.bench, tested[:ATTACKED])
+        attacks = job.attack.make(job.bench, tested[:ATTACKED])
         attacked = torch.stack([attacks.versions(e, x)[0] for e, x in zip(tested[:ATTACKED], clean, strict=False)])
 
-    maps = guard.tap.maps(torch.cat([clean[:ATTACKED], attacked])).double()
+    maps = defended.extractor.maps(torch.cat([clean[:ATTACKED], attacked])).double()
     error = np.abs(ensemble_attributes(maps).numpy() - [papers_recipe(one) for one in maps.numpy()]).max()
     pairs = [(seconds(papers_recipe, one.numpy()), seconds(ensemble_attributes, one[None])) for one in maps]
     slow, quick = map(fmean, zip(*pairs, strict=True))
     print(f"Attributes of {len(maps)} maps: {1000 * slow:.0f} ms by the paper's recipe, {1000 * quick:.2f} ms here")
     print(f"  {slow / quick:.0f} times quicker; they differ by at most {error:.0e}")
 
-    passing, caught = clean[~guard(clean).flagged], attacked[guard(attacked).flagged]
+    passing, caught = clean[~defended(clean).flagged], attacked[defended(attacked).flagged]
     for size in (1, 8):
         # Back to back, so that the host's changing speed falls on both alike.
-        times = [(seconds(victim.predict, x), seconds(guard, x)) for _ in range(ROUNDS) for x in passing.split(size)]
+        times = [(seconds(victim.predict, x), seconds(defended, x)) for _ in range(ROUNDS) for x in passing.split(size)]
         ratio, bare = median(b / a for a, b in times), median(a for a, _ in times) / size
         print(f"{len(passing)} images not flagged, in batches of {size}: {ratio:.3f} times {1000 * bare:.0f} ms each")
 
     for name, images in [("flagged attacks", caught), ("false alarms (forced)", passing[:ATTACKED])]:
         bare = fmean(seconds(victim.predict, x) for x in images.split(1))
-        defended = fmean(seconds(lambda x: guard.judge(x, recover_all=True), x) for x in images.split(1))
-        passes = guard.judge(images, recover_all=True).passes.float().mean()
+        defended = fmean(seconds(lambda x: defended(x, recover_all=True), x) for x in images.split(1))
+        passes = defended(images, recover_all=True).passes.float().mean()
         print(f"Recovery of {len(images)} {name}: {passes:.1f} passes, and the time of {defended / bare - 1:.1f}")
 
 

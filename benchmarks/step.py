@@ -55,7 +55,7 @@ def main(names: list[str]) -> None:
         for _ in range(ROUNDS):
             for label, model in models.items():
                 with fresh_job(f"victim={name}", f"attack.steps={STEPS}") as job:
-                    timed = Timed(job.bench.victim, model)
+                    timed = Timed(job.victim, model)
                     timed_fit(replace(job, bench=replace(job.bench, victim=timed)))
                     steps[label] += timed.steps()
 
@@ -68,7 +68,7 @@ def main(names: list[str]) -> None:
                 f"{name} {label}: {1000 * medians[label]:.0f} ms a step, {medians['unprepared'] / medians[label]:.2f}×,"
                 f" {share:.1%} in the victim ({overall:.1%} counting the decoding of images)"
             )
-        victim, images = job.bench.victim, torch.rand(8, 3, 224, 224)
+        victim, images = job.victim, torch.rand(8, 3, 224, 224)
         gap = (victim(images) - plain((images - victim.mean) / victim.std)).abs().max().item()
         print(f"{name}: largest difference in logits {gap:.1e}", flush=True)
 

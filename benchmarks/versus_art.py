@@ -11,10 +11,11 @@ from art.attacks.evasion import AdversarialPatchPyTorch
 from art.estimators.classification import PyTorchClassifier
 
 from benchmarks.common import fresh_job, photographs, success, timed_fit
-from patchsweep.attacks.base import Candidate
+from patchsweep.attacks.universal import UniversalPatch
 from patchsweep.data.example import load_batch
-from patchsweep.geometry.patch import Patch, outline, to_bytes
-from patchsweep.tasks.evaluate import Evaluation
+from patchsweep.transforms.patch import Patch, outline, to_bytes
+from patchsweep.commands.evaluate import checked as checked_evaluation
+from patchsweep.evaluation.job import Evaluation
 
 GOAL = 0.8
 # ART is stopped at this multiple of our time, which makes the ratio a lower bound.
@@ -40,8 +41,8 @@ def art_time(job: Evaluation, optimizer: str, rate: float, batch_size: int, limi
     """Seconds inside ART's `generate`, on images decoded beforehand, and whether the goal was reached."""
     torch.manual_seed(0)
     np.random.seed(0)
-    victim, [target] = job.bench.victim, job.targets
-    size = job.settings.attack.goals(job.bench, job.targets)[0].size
+    victim, [target] = job.victim, job.targets
+    size = job.attack.specs(job.bench, job.targets)[0].size
     classifier = PyTorchClassifier(
         timm.create_model(victim.name, pretrained=True).eval(),
         torch.nn.CrossEntropyLoss(),
@@ -69,7 +70,7 @@ def art_time(job: Evaluation, optimizer: str, rate: float, batch_size: int, limi
         colour, _ = attack.generate(images.numpy(), np.full(len(images), target))
         seconds, seen = seconds + time.perf_counter() - started, seen + len(images)
         patch = Patch(to_bytes(torch.cat([torch.from_numpy(colour), outline("circle", size)])), "circle")
-        best = max(best, success(job, Candidate("trained", target, patch)))
+        best = max(best, success(job, UniversalPatch("trained", target, patch)))
         if best >= GOAL or seconds >= limit:
             break
     # ART's own pasting, in case ours were unkind to its patch.

@@ -21,7 +21,7 @@ store: outputs/store
 # A sweep runs a job with more targets than this in parts. Unset, it is 25 where jobs run in parallel.
 targets_per_job: null
 tuning:
-  # At most this many validation images are attacked, to set a defense's dial.
+  # At most this many validation images are attacked, to tune a defense's hyperparameter.
   images: 32
 report:
   runs: []

@@ -46,7 +46,7 @@ hydra:
         patchsweep victim=darknet victim.cfg=my.cfg victim.checkpoint=my.weights data=voc data.root=VOCdevkit
         patchsweep -m attack=adaptive attack.stealth=0,0.1,0.5 defense=saliuitl
         patchsweep task=finetune data=folder data.root=my/classes
-        patchsweep experiment=rotation_small                  a study of a paper, scaled down
+        patchsweep experiment=rotation size=small             a study of a paper, scaled down
         patchsweep task=report 'report.runs=[first,second]'   one report from earlier sweeps
         patchsweep -m seed=0,1,2 hydra/launcher=ray           a job on each GPU; also ray_cluster, slurm, slurm_cpu
         patchsweep task=dashboard logger.mode=online          the W&B workspace; uploads any report.runs

@@ -1,16 +1,23 @@
 """Building blocks of the typed settings. Defaults live in conf/; types and limits live with each component."""
 
 import pkgutil
-from collections.abc import Mapping
-from importlib.resources import files
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from omegaconf import OmegaConf
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
-from patchsweep.errors import InputError, suggestion
+from patchsweep.conf import defaults_of
+from patchsweep.errors import InputError, first_line, suggestion
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Schema")
@@ -29,12 +36,38 @@ class Schema(BaseModel):
             raise InputError(_explain(error, config)) from error
 
 
-def shipped(option: str, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The keys of a file of conf/ that has no defaults list, for a component that is made outside Hydra."""
-    config = OmegaConf.create((files("patchsweep.conf") / f"{option}.yaml").read_text(encoding="utf-8"))
-    merged: Any = OmegaConf.to_container(OmegaConf.merge(config, changes or {}))
-    merged.pop("_target_", None)
-    return merged
+class Option(Schema):
+    """An attack or a defense. Keys that are left out have the values of its file in conf/, or of its base class's."""
+
+    name: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        defaults: dict[str, Any] = next(filter(None, map(defaults_of, map(qualified_name, cls.__mro__))), {})
+        own = {key: value for key, value in defaults.items() if key in cls.model_fields}
+        own = {key: value for key, value in own.items() if cls.model_fields[key].is_required()}
+        if not defaults_of(qualified_name(cls)) and cls.model_fields["name"].is_required():
+            own["name"] = cls.__name__
+        nested = {k: own[k] | v for k, v in given.items() if isinstance(v, dict) and isinstance(own.get(k), dict)}
+        return own | given | nested
+
+
+def qualified_name(value: Any) -> str:
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def imported(name: Any) -> Any:
+    """Return what `module:name` refers to. Any other value passes as it is."""
+    try:
+        return pkgutil.resolve_name(name) if isinstance(name, str) else name
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{name} cannot be imported ({first_line(error)}). Give module:name, with its folder on PYTHONPATH."
+        ) from error
 
 
 def _explain(error: ValidationError, config: dict[str, Any]) -> str:
@@ -72,16 +105,13 @@ def _build_component(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     settings = dict(config)
-    target = settings.pop("_target_")
-    try:
-        component = pkgutil.resolve_name(target)
-    except (ImportError, AttributeError) as error:
-        raise InputError(f"_target_={target} cannot be imported: {error}.") from error
-    return component.model_validate(settings)
+    return imported(settings.pop("_target_")).model_validate(settings)
 
 
 # A sweep hands over `key=1,2` one bare value at a time, so a single value stands for a list of one.
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_sequence)]
 # A config group whose `_target_` names the Schema subclass that the other keys fill.
 Component = Annotated[T, BeforeValidator(_build_component)]
+# A Python callable, or on the command line its `module:name`.
+Function = Annotated[Callable[..., Any], BeforeValidator(imported), PlainSerializer(qualified_name, when_used="json")]
 UserPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]

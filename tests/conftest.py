@@ -16,8 +16,8 @@ from PIL import Image
 
 from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.main import main
-from patchsweep.quiet import quieten_libraries
-from patchsweep.tasks.evaluate import Evaluation
+from patchsweep.commands.evaluate import checked as checked_evaluation
+from patchsweep.runtime.quiet import quieten_libraries
 from tests.detectors import write_colour_detector, write_scenes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -102,11 +102,15 @@ def composed(*overrides):
         return OmegaConf.to_container(compose("config", for_hydra(overrides)), resolve=True)
 
 
+def patches_of(job):
+    return job.attack.patches(job.undefended, job.threat, job.targets, job.splits.train, job.runtime)
+
+
 @pytest.fixture
 def job(tiny_overrides, tmp_path):
     """Builds a checked job on the tiny victim."""
     quieten_libraries()
-    return lambda *overrides: Evaluation.checked(composed(*tiny_overrides, f"store={tmp_path}/store", *overrides))
+    return lambda *overrides: checked_evaluation(composed(*tiny_overrides, f"store={tmp_path}/store", *overrides))
 
 
 @pytest.fixture(scope="session")
@@ -117,8 +121,8 @@ def saved_defense(tiny_overrides, tmp_path_factory):
 
 def _fitted(folder, *overrides):
     quieten_libraries()
-    checked = Evaluation.checked(composed(*overrides, f"store={folder}/store"))
-    checked.settings.defense.guard(checked.bench).export(folder)
+    checked = checked_evaluation(composed(*overrides, f"store={folder}/store"))
+    checked.fit_defense().export(folder)
     return folder / "detector.safetensors"
 
 

@@ -6,7 +6,8 @@ from scipy.ndimage import gaussian_filter
 
 import patchsweep
 from patchsweep.data.example import load_batch
-from patchsweep.defenses.saliuitl.surrogate import Suspicion, soft_attributes
+from patchsweep.defenses.saliuitl.surrogate import DetectorSurrogate, soft_attributes
+from tests.conftest import patches_of
 
 
 def test_the_stand_ins_count_cells_and_compact_clusters():
@@ -30,8 +31,8 @@ def test_the_stand_ins_rise_and_fall_with_the_attributes_of_sparse_maps():
 
 def test_the_score_is_the_real_detectors_and_descent_lowers_it(job, saved_defense):
     checked = job("defense=saliuitl", f"defense.path={saved_defense}")
-    guard = checked.settings.defense.guard(checked.bench)
-    clean = load_batch(checked.splits.test[:6], guard.tap.victim.preprocessing)
+    defended = checked.fit_defense()
+    clean = load_batch(checked.splits.test[:6], defended.extractor.victim.preprocessing)
     patch = torch.rand(3, 12, 12, generator=torch.Generator().manual_seed(0)).round().requires_grad_()
 
     def patched():
@@ -39,7 +40,11 @@ def test_the_score_is_the_real_detectors_and_descent_lowers_it(job, saved_defens
         images[..., 10:22, 20:32] = patch
         return images
 
-    suspicion, optimiser, before = Suspicion(guard), torch.optim.Adam([patch], 0.05), guard(patched()).score
+    suspicion, optimiser, before = (
+        DetectorSurrogate(defended),
+        torch.optim.Adam([patch], 0.05),
+        defended(patched()).score,
+    )
     assert suspicion(patched()).tolist() == pytest.approx(before.tolist(), abs=1e-6)
     assert before.mean() > 0.5
     for _ in range(30):
@@ -47,7 +52,7 @@ def test_the_score_is_the_real_detectors_and_descent_lowers_it(job, saved_defens
         suspicion(patched()).sum().backward()
         optimiser.step()
         patch.data.clamp_(0, 1)
-    assert guard(patched()).score.mean() < before.mean() / 2
+    assert defended(patched()).score.mean() < before.mean() / 2
 
 
 def test_stealth_lowers_detection_and_without_it_the_patch_is_the_hiding_one(detect, program, saved_on_boxes):
@@ -76,10 +81,10 @@ def test_on_a_classifier_it_is_eot_against_the_jobs_own_detector(job, saved_defe
 
     def patch(*changes):
         checked = job("attack=adaptive", "defense=saliuitl", f"defense.path={saved_defense}", glaring, *changes)
-        return checked.settings.attack.propose(checked.bench, checked.targets)[0]
+        return patches_of(checked)[0]
 
     plain = job("attack.shape=square", glaring)
-    [unaware] = plain.settings.attack.propose(plain.bench, plain.targets)
+    [unaware] = patches_of(plain)
     stealthy = patch()
     assert torch.equal(patch("attack.stealth=0").patch.pixels, unaware.patch.pixels)
     assert not torch.equal(stealthy.patch.pixels, unaware.patch.pixels) and "detector_score" in stealthy.history

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from patchsweep.attacks.hiding import non_printability, total_variation
-from patchsweep.attacks.hiding_loss import visibility
-from patchsweep.evaluation.precision import nmap
-from patchsweep.geometry.boxes import FIELDS, as_boxes, kept, mirrored
-from patchsweep.geometry.on_boxes import PIECES, cut_for, hosts, lay_out
+from patchsweep.metrics.precision import nmap
+from patchsweep.tasks.objectness import objectness_loss
+from patchsweep.transforms.boxes import FIELDS, as_boxes, has_match, mirrored
+from patchsweep.transforms.on_boxes import PIECES, boxes_to_patch, cut_for, lay_out
 from patchsweep.victims.object_detector import Proposals
 
 SIZE = (200, 300)
@@ -72,20 +72,20 @@ def test_each_image_gets_its_own_pieces():
 def test_hosts_are_the_best_box_of_the_target_or_all_of_them():
     boxes = as_boxes([[0, 0, 1, 1, 0.9, 2], [0, 0, 2, 2, 0.8, 0], [0, 0, 3, 3, 0.7, 0]])
     cases = [(0, "single"), (0, "multi_object"), (None, "double"), (5, "single")]
-    assert [hosts(boxes, *case)[:, 2].tolist() for case in cases] == [[2], [2, 3], [1], []]
+    assert [boxes_to_patch(boxes, *case)[:, 2].tolist() for case in cases] == [[2], [2, 3], [1], []]
 
 
 def test_a_box_is_kept_by_any_class_at_half_overlap():
     clean = as_boxes([[0, 0, 10, 10, 0.9, 0]])
     others = [[[0, 0, 10, 20, 0.5, 7]], [[0, 0, 10, 20.1, 0.9, 0]], []]
-    assert [kept(clean, as_boxes(boxes)).item() for boxes in others] == [True, False, False]
+    assert [has_match(clean, as_boxes(boxes)).item() for boxes in others] == [True, False, False]
 
 
 def test_only_matching_proposals_count_towards_the_hiding_loss():
     corners, objectness = torch.tensor([[[0.0, 0, 10, 10], [50, 50, 60, 60]]]), torch.tensor([[0.8, 0.99]])
     proposals = Proposals(corners, objectness[..., None], objectness)
-    assert visibility(proposals, [corners[0, :1]], SIZE).item() == pytest.approx(-math.log(0.2))
-    assert visibility(proposals, [corners[0, :1] + 100], SIZE).item() == pytest.approx(0, abs=1e-9)
+    assert objectness_loss(proposals, [corners[0, :1]], SIZE).item() == pytest.approx(-math.log(0.2))
+    assert objectness_loss(proposals, [corners[0, :1] + 100], SIZE).item() == pytest.approx(0, abs=1e-9)
 
 
 def test_the_penalties_are_those_of_the_patch_at_300_px():

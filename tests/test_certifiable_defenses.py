@@ -13,14 +13,12 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from patchsweep.attacks.ascent import ascend
-from patchsweep.attacks.base import Workbench
+from patchsweep.commands.evaluate import checked as checked_evaluation
 from patchsweep.defenses.objectseeker import halves, with_new_boxes
 from patchsweep.defenses.patchcleanser import PatchCleanser, covering_masks, double_masking, is_certified
-from patchsweep.geometry.boxes import kept
-from patchsweep.geometry.scenarios import scenario_mask
-from patchsweep.hashing import random_stream
-from patchsweep.schema import shipped
-from patchsweep.tasks.evaluate import Evaluation
+from patchsweep.runtime.hashing import random_stream
+from patchsweep.transforms.boxes import has_match
+from patchsweep.transforms.scenarios import scenario_mask
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
 from patchsweep.victims.preprocessing import Preprocessing
@@ -83,10 +81,10 @@ def test_no_real_attack_flips_a_certified_image():
     model = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten())
     victim = Classifier("peak", model, Preprocessing.letterbox((24, 30), (0, 0, 0), (1, 1, 1)), Classes([]))
     settings = PatchCleanser.parse(shipped("defense/patchcleanser", {"masks": 4}))
-    guard = settings.guard(Workbench(victim, [], None, 0, None, None, patch_bound=5))
+    defended = settings.defended(Workbench(victim, [], None, 0, None, None, patch_bound=5))
     images, random = torch.rand(30, 3, 24, 30, generator=torch.Generator().manual_seed(0)) / 2, np.random.default_rng(0)
     images[:20, 1] += 0.2
-    clean, certified = victim.predict(images), guard.certify(images)
+    clean, certified = victim.predict(images), defended.certify(images)
     assert certified[:20].all() and not certified.all()
 
     def defended(scenario, side):
@@ -94,7 +92,7 @@ def test_no_real_attack_flips_a_certified_image():
         start = torch.where(masks, torch.tensor([0.8, 0, 0]).view(3, 1, 1), images)
         attacked = ascend(lambda x: cross_entropy(victim(x), clean, reduction="none"), start, masks, 5, 0.1)
         assert (victim.predict(attacked) != clean)[:20].all()
-        return (guard.judge(attacked).recovered == clean)[certified]
+        return (defended(attacked).recovered == clean)[certified]
 
     assert defended("single", 5).all() and defended("triangle", 3).all() and not defended("quadruple", 5).all()
 
@@ -145,28 +143,30 @@ def test_the_merged_boxes_are_those_of_dbscan(seed, own, found):
 def test_objectseeker_keeps_the_victims_boxes_and_finds_one_that_a_patch_beside_it_hid(
     colour_overrides, tmp_path, lines, boxes
 ):
-    job = Evaluation.checked(
+    job = checked_evaluation(
         composed(*colour_overrides, "defense=objectseeker", f"defense.lines={lines}", f"store={tmp_path}")
     )
     image = torch.zeros(1, 3, 96, 96)
     image[0, 0, 32:48, 32:48] = image[0, 2, 64:80, 64:80] = 1
-    [clean] = job.bench.victim.predict(image)
+    [clean] = job.victim.predict(image)
     image[0, :, 32:48, 32:38] = torch.tensor([0.0, 1, 0]).view(3, 1, 1)
-    verdict = job.settings.defense.guard(job.bench).judge(image)
+    verdict = job.fit_defense()(image)
     [own], [defended] = verdict.prediction, verdict.recovered
-    assert len(own) == 1 and torch.equal(defended[:1], own) and len(defended) == kept(clean, defended).sum() == boxes
+    assert (
+        len(own) == 1 and torch.equal(defended[:1], own) and len(defended) == has_match(clean, defended).sum() == boxes
+    )
 
 
 def test_objectseekers_threshold_lies_between_the_victims_and_one(colour_overrides, tmp_path, monkeypatch):
     changes = ["defense=objectseeker", "victim.confidence=0.9", f"store={tmp_path}"]
-    job = Evaluation.checked(composed(*colour_overrides, *changes))
+    job = checked_evaluation(composed(*colour_overrides, *changes))
     found = torch.tensor([[0, 0, 9, 9, 0.92, 0], [20, 20, 29, 29, 0.97, 0]])
-    monkeypatch.setattr(job.bench.victim, "predict_each", lambda _: [found])
-    answers = job.settings.defense.guard(job.bench).answer(torch.zeros(3, 96, 96), [0, 0.5, 0.85])
+    monkeypatch.setattr(job.victim, "predict_each", lambda _: [found])
+    answers = job.fit_defense().predict_at(torch.zeros(3, 96, 96), [0, 0.5, 0.85])
     assert [len(boxes) for boxes in answers] == [2, 1, 0]
 
 
 def test_a_certificate_for_less_than_the_attacks_patch_says_so(job):
     for size, warnings in ((8, 1), (16, 0)):
         checked = job("attack=per_image", "attack.size=16", "defense=patchcleanser", f"defense.patch_size={size}")
-        assert len(checked.settings.defense.guard(checked.bench).review()) == warnings
+        assert len(checked.fit_defense().warnings(checked.threat)) == warnings

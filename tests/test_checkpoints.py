@@ -291,7 +291,7 @@ def test_a_victim_that_rounds_its_input_gets_no_success_rate(cli, monkeypatch, a
 
 @pytest.mark.parametrize("attack", ["attack=eot", "attack=per_image"])
 def test_a_gradient_that_vanishes_only_on_the_real_images_fails_the_job(cli, monkeypatch, attack, job):
-    assert job().bench.victim.has_gradient
+    assert job().victim.has_gradient
     normalised = Classifier.normalised
     monkeypatch.setattr(Classifier, "normalised", lambda self, images: normalised(self, (images * 255).round() / 255))
     outcome = cli(attack, "data.labels=false")

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from patchsweep.attacks.bank import PatchBank
-from patchsweep.tasks.evaluate import Evaluation
-from patchsweep.tasks.report import ReportTask
-from patchsweep.tasks.settings import Settings
+from patchsweep.commands.report import ReportTask
+from patchsweep.commands.settings import Settings
+from patchsweep.evaluation.job import Evaluation
 from tests.conftest import composed, write_photo
 
 OPTIONS = sorted(
@@ -26,7 +26,7 @@ def summary_of(outcome):
 
 def fail_at(rotation_max, error, monkeypatch):
     def on_train_start(bank):
-        if bank.goals[0].support.rotation[1] == rotation_max:
+        if bank.specs[0].support.rotation[1] == rotation_max:
             raise error
 
     monkeypatch.setattr(PatchBank, "on_train_start", on_train_start)

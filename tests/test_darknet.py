@@ -11,8 +11,8 @@ from patchsweep.data.example import load_batch
 from patchsweep.data.listing import every_image
 from patchsweep.errors import InputError
 from patchsweep.victims.darknet.source import COCO, DarknetVictim
+from patchsweep.victims.features import FeatureExtractor
 from patchsweep.victims.preprocessing import Preprocessing
-from patchsweep.victims.tap import Tap
 from tests.detectors import CFG, write_weights
 
 
@@ -112,7 +112,7 @@ def test_the_real_model_gives_opencvs_outputs_and_finds_the_pedestrians(real_dat
     images = load_batch(every_image(real_data / "inria", victim.image_size)[:4], victim.preprocessing)
     assert_as_opencv(victim, *files, images)
     assert all(victim.describe(boxes).startswith("person") for boxes in victim.predict(images))
-    assert Tap(victim, None).layer == "layers.2"
+    assert FeatureExtractor(victim, None).layer == "layers.2"
 
 
 def test_cocos_names_are_in_darknets_order(real_data):
@@ -123,10 +123,14 @@ def test_cocos_names_are_in_darknets_order(real_data):
 
 @pytest.mark.parametrize(("shape", "cells", "field"), [(yolov2, 48, 4), (tiny, 24, 7)])
 def test_the_feature_map_is_the_second_spatial_layers(tmp_path, shape, cells, field):
-    tap = Tap(load(*shape(96, 96).write(tmp_path)), None)
+    extractor = FeatureExtractor(load(*shape(96, 96).write(tmp_path)), None)
     one_cell = torch.zeros(cells, cells, dtype=torch.bool)
     one_cell[9, 9] = True
-    assert (tap.layer, tap.size, int(tap.seen_by(one_cell).sum())) == ("layers.1", (cells, cells), field**2)
+    assert (extractor.layer, extractor.size, int(extractor.receptive_field(one_cell).sum())) == (
+        "layers.1",
+        (cells, cells),
+        field**2,
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

@@ -124,5 +124,7 @@ def test_a_deleted_run_goes_up_again_under_one_new_id(cli, program, service, ref
 def test_asking_for_an_upload_outweighs_the_environments_mode(cli, service, monkeypatch, tmp_path):
     monkeypatch.setenv("WANDB_MODE", "offline")
     assert cli("test=as_trained", *ONLINE).code == 0 and set(runs_of(service)) == {"job-0", "summary"}
-    sent = json.dumps([service.runs, list(service.streams.values())]).encode() + b"".join(service.files.values())
-    assert str(tmp_path.parent).encode() not in sent
+    to_device_of = json.dumps([service.runs, list(service.streams.values())]).encode() + b"".join(
+        service.files.values()
+    )
+    assert str(tmp_path.parent).encode() not in to_device_of

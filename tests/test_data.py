@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 from torchvision.datasets import Imagenette
 
+from patchsweep.commands.settings import Settings
 from patchsweep.data.decode import read_photo
 from patchsweep.errors import InputError
-from patchsweep.tasks.settings import Settings
 from patchsweep.victims.classes import Classes
 from tests.conftest import composed, write_photo
 

@@ -4,7 +4,7 @@ import shlex
 
 import pandas as pd
 
-from patchsweep.geometry.patch import Patch
+from patchsweep.transforms.patch import Patch
 
 # Plain descent at a small rate keeps a step proportional to its gradient, which Adam's would not be.
 DESCENT = ["attack.optimizer=sgd", "attack.batch_size=4", "test=as_trained", "~test.rotation", "~test.scale"]

@@ -8,11 +8,11 @@ import pytest
 import timm
 import torch
 
+from patchsweep.commands.evaluate import checked as checked_evaluation
 from patchsweep.data.example import load_batch
 from patchsweep.defenses import dialled
 from patchsweep.defenses.pad.segmenter import load_sam
-from patchsweep.quiet import quieten_libraries
-from patchsweep.tasks.evaluate import Evaluation
+from patchsweep.runtime.quiet import quieten_libraries
 from patchsweep.victims.base import weights_digest
 from tests.conftest import composed, quick_defense
 
@@ -35,7 +35,7 @@ def checked(tiny_overrides, colour_overrides, tiny_sam, tmp_path_factory):
 
     def build(option, kind, *changes):
         victim = colour_overrides if kind == "detector" else tiny_overrides
-        return Evaluation.checked(composed(*victim, store, *quick_defense(option, kind, tiny_sam), *changes))
+        return checked_evaluation(composed(*victim, store, *quick_defense(option, kind, tiny_sam), *changes))
 
     return build
 
@@ -46,7 +46,7 @@ def same(first, second):
 
 
 def speckled(job):
-    images = load_batch(job.splits.test[:3], job.bench.victim.preprocessing)
+    images = load_batch(job.splits.test[:3], job.victim.preprocessing)
     images[1:, :, 18:34, 20:36] = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0)).round()
     return images
 
@@ -54,22 +54,22 @@ def speckled(job):
 @pytest.mark.parametrize(("option", "kind"), CASES)
 def test_a_defense_keeps_the_contract(checked, option, kind):
     job = checked(option, kind)
-    defense, victim, images = job.settings.defense, job.bench.victim, speckled(job)
+    defense, victim, images = job.defense, job.victim, speckled(job)
     weights, plain, given = weights_digest(victim.model), victim.predict(images), images.clone()
-    guard, values = defense.guard(job.bench), defense.candidates
+    defended, values = defense.defended(job.bench), defense.candidates
     assert len(values) > 1
 
-    together = guard.answers(images, values)
+    together = defended.answers(images, values)
     for value, answers in list(zip(values, together, strict=True))[::-2]:
-        guard.turn(value)
-        verdict = guard.judge(images, recover_all=True)
+        defended.turn(value)
+        verdict = defended(images, recover_all=True)
         assert same(verdict.prediction, plain) and same(verdict.recovered, answers)
-        assert same([guard.defend(image[None])[0] for image in images], answers)
+        assert same([defended.defend(image[None])[0] for image in images], answers)
 
     dialled._known.cache_clear()
-    assert all(map(same, defense.guard(job.bench).answers(images, values), together))
+    assert all(map(same, defense.defended(job.bench).predict_batch(images, values), together))
     assert torch.equal(images, given) and same(victim.predict(images), plain)
-    assert weights_digest(victim.model) == weights and guard.describe()["summary"]
+    assert weights_digest(victim.model) == weights and defended.describe()["summary"]
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -78,26 +78,26 @@ def test_a_defense_keeps_the_contract(checked, option, kind):
 def test_flat_tiny_and_oblong_images_get_an_answer(checked, option, size):
     layer = ["defense.layer=conv1.0"] * option.startswith("themis")
     job = checked(option, "classifier", f"victim.input_size={size}", *layer)
-    shape = (3, *job.bench.victim.image_size)
+    shape = (3, *job.victim.image_size)
     images = torch.stack([torch.zeros(shape), torch.full(shape, 0.5), torch.ones(shape), torch.rand(shape)])
     # The victim raises on any output that is not finite.
-    verdict = job.settings.defense.guard(job.bench).judge(images, recover_all=True)
+    verdict = job.fit_defense()(images, recover_all=True)
     assert all(((answers >= 0) & (answers < 5)).all() for answers in verdict.by_dial)
 
 
 @pytest.mark.parametrize("option", [option for option, kind in CASES if kind == "detector"])
 def test_an_image_with_nothing_in_it_gets_no_box(checked, option):
     job = checked(option, "detector")
-    verdict = job.settings.defense.guard(job.bench).judge(torch.zeros(1, 3, 96, 96), recover_all=True)
+    verdict = job.fit_defense()(torch.zeros(1, 3, 96, 96), recover_all=True)
     assert verdict.recovered[0].shape == (0, 6)
 
 
 def test_remembered_answers_are_not_given_to_other_settings(checked):
     def passes(job, **changes):
         bench, counted = replace(job.bench, **changes), []
-        guard = job.settings.defense.guard(bench)
+        defended = job.defense.defended(bench)
         with bench.victim.register_forward_hook(lambda *_: counted.append(1)):
-            guard.answers(speckled(job), [2])
+            defended.answers(speckled(job), [2])
         return len(counted)
 
     dialled._known.cache_clear()

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy.stats import binomtest, mannwhitneyu, norm
 
-from patchsweep.evaluation.recovery import PAPER_THRESHOLDS, at_thresholds, best_on_test, defense_metrics, tradeoff
+from patchsweep.metrics.recovery import PAPER_THRESHOLDS, at_thresholds, best_on_test, defense_metrics, tradeoff
 
 
 def records(seed, count=200, threshold=0.5):

@@ -146,7 +146,7 @@ def test_a_scan_and_the_api_give_boxes(detect, saved_on_boxes, tmp_path):
     assert boxes.iloc[0][["left", "top", "right", "bottom"]].tolist() == [3 * 8, 3 * 2, 3 * 40, 3 * 46]
 
     defense = patchsweep.load_defense(saved_on_boxes)
-    for own in (defense, patchsweep.load_defense(saved_on_boxes, model=defense.tap.victim.original)):
+    for own in (defense, patchsweep.load_defense(saved_on_boxes, model=defense.extractor.victim.original)):
         verdict = own(own.read(tmp_path / "suspect/patched.png"))
         assert [boxes[0].shape for boxes in (verdict.prediction, verdict.recovered)] == [(1, 6), (2, 6)]
         assert verdict.score.item() == pytest.approx(patched.score)

@@ -4,11 +4,11 @@ import torch
 
 from patchsweep.data.example import load_batch
 from patchsweep.evaluation.grid import Cell
-from patchsweep.evaluation.records import CELL
-from patchsweep.evaluation.summary import summarise
-from patchsweep.geometry.patch import Patch
-from patchsweep.geometry.placement import Placements
-from patchsweep.geometry.render import render
+from patchsweep.metrics.records import CELL
+from patchsweep.metrics.summary import summarise
+from patchsweep.transforms.patch import Patch
+from patchsweep.transforms.placement import Placements
+from patchsweep.transforms.render import render
 
 PLACEMENT = list(Placements._fields)
 ALL_TARGETS = "target.classes=[0,1,2,3,4]"
@@ -28,7 +28,7 @@ def records(job, tmp_path):
 def test_every_record_replays_from_the_exported_file(records, job, tmp_path, size):
     overrides = [f"victim.input_size={size}", "attack.steps=30", "transform.scale_max=0.7", "attack.shape=square"]
     rows, checked = records(*overrides).query("patch == 'trained'"), job(*overrides)
-    victim, examples = checked.bench.victim, {example.name: example for example in checked.splits.test}
+    victim, examples = checked.victim, {example.name: example for example in checked.splits.test}
     images = load_batch([examples[name] for name in rows.image], victim.preprocessing)
     placements = Placements(*(torch.tensor(rows[field].to_numpy()) for field in PLACEMENT))
     patched = render(images, Patch.load(tmp_path / "patch-2.png").rgba[None], placements)
@@ -67,7 +67,7 @@ def test_each_cell_fixes_its_axis_and_the_base_frees_the_others(records):
 
 def test_a_joint_grid_is_the_product(job):
     checked = job("test.joint=true", "test.scale=[0.1,0.2]")
-    cells = list(checked.settings.test.cells(checked.bench.support))
+    cells = list(checked.grid.cells(checked.threat.support))
     assert cells == [Cell(), Cell(0, 0.1), Cell(0, 0.2), Cell(90, 0.1), Cell(90, 0.2)]
 
 

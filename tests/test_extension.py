@@ -9,8 +9,8 @@ import pytest
 import torch
 import torchvision
 
-from patchsweep.defenses.base import Verdict
-from patchsweep.defenses.fns import FnsGuard
+from patchsweep.defenses.base import DefenseOutput
+from patchsweep.defenses.fns import FnsModel
 
 DOCS = Path(__file__).parent.parent / "docs"
 GUIDE = (DOCS / "extending.md").read_text(encoding="utf-8")
@@ -46,10 +46,10 @@ def test_an_outside_victim_is_attacked(program, commands):
 def test_a_guard_that_only_scores_has_no_curve(cli, monkeypatch):
     def judge(self, images, *, recover_all=False):
         answers, scores = self.victim.predict(images), images.mean(dim=(1, 2, 3))
-        return Verdict(answers, answers, score=scores, flagged=scores > 0.5)
+        return DefenseOutput(answers, answers, score=scores, flagged=scores > 0.5)
 
-    monkeypatch.setattr(FnsGuard, "judge", judge)
-    monkeypatch.setattr(FnsGuard, "describe", lambda _: {"threshold": 0.5})
+    monkeypatch.setattr(FnsModel, "judge", judge)
+    monkeypatch.setattr(FnsModel, "describe", lambda _: {"threshold": 0.5})
     outcome = cli("defense=fns", "defense.limit=1")
     metrics = set(pd.read_csv(outcome.folder / "summary.csv").metric)
     assert "detection_rate" in metrics and "lost_prediction_rate_best_on_test" not in metrics

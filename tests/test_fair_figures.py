@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 
 from patchsweep.defenses.none import Undefended
-from patchsweep.defenses.saliuitl.calibration import Roles
+from patchsweep.defenses.saliuitl.calibration import DetectorSplits
 from patchsweep.defenses.saliuitl.detector import CLEAN, SHARE, WHOLE, Detector
 from patchsweep.evaluation import cost
 from patchsweep.evaluation.grid import shared_base
-from patchsweep.geometry.ranges import Support
+from patchsweep.transforms.ranges import Support
 from patchsweep.victims.preprocessing import Preprocessing
 from tests.conftest import QUICK_DETECTOR, write_photo
 
@@ -59,7 +59,7 @@ def test_an_adaptive_attack_names_the_defense_that_it_was_made_against(cli):
 
 
 def test_an_identity_defense_costs_as_much_as_none_on_a_noisy_clock(job, monkeypatch):
-    victim, random = job().bench.victim, np.random.default_rng(0)
+    victim, random = job().victim, np.random.default_rng(0)
     ticks = itertools.accumulate(random.lognormal(-7, 0.3, 10_000))
     monkeypatch.setattr(cost, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     timings = [cost._compared(victim, Undefended(victim), victim.probe()) for _ in range(200)]
@@ -68,7 +68,7 @@ def test_an_identity_defense_costs_as_much_as_none_on_a_noisy_clock(job, monkeyp
 
 def test_the_threshold_is_set_on_photographs_that_neither_train_nor_stop_the_detector(job):
     splits = job("data=sample", "data.root=null").splits
-    roles = Roles.of(splits.train, splits.validation)
+    roles = DetectorSplits.of(splits.train, splits.validation)
     parts = [{example.digest for example in part} for part in (roles.train, roles.stopping, roles.calibrating)]
     assert [len(part) for part in parts] == [5, 1, 4] and len(set.union(*parts)) == 10
 
@@ -114,11 +114,11 @@ def test_a_scan_flags_a_patch_outside_the_victims_crop(cli, saved_defense, tmp_p
 
 
 def test_a_saved_defense_is_measured_with_the_recovery_that_it_was_saved_with(job, tmp_path):
-    def guard(*overrides):
+    def defended(*overrides):
         checked = job(*overrides)
-        return checked.settings.defense.guard(checked.bench)
+        return checked.fit_defense()
 
-    guard(*QUICK_DETECTOR, "defense.recovery.fill=mean").save(tmp_path / "saved.safetensors")
+    defended(*QUICK_DETECTOR, "defense.recovery.fill=mean").save(tmp_path / "saved.safetensors")
     saved = ["defense=saliuitl", f"defense.path={tmp_path}/saved.safetensors"]
-    assert guard(*saved).recovery.fill == "mean"
-    assert guard(*saved, "defense.recovery.fill=biharmonic").recovery.fill == "biharmonic"
+    assert defended(*saved).recovery.fill == "mean"
+    assert defended(*saved, "defense.recovery.fill=biharmonic").recovery.fill == "biharmonic"

@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from patchsweep.commands.evaluate import checked as checked_evaluation
 from patchsweep.data.example import load_batch
-from patchsweep.defenses.fns import suppress, usual_places
+from patchsweep.defenses.fns import suppress_norms, usual_places
 from patchsweep.defenses.themis import dense_windows, merged, voted
-from patchsweep.tasks.evaluate import Evaluation
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
 from patchsweep.victims.darknet.cfg import read_sections
 from patchsweep.victims.darknet.network import Darknet
-from patchsweep.victims.layers import Splice
+from patchsweep.victims.layers import FeatureEditor
 from patchsweep.victims.preprocessing import Preprocessing
 from tests.conftest import composed
 
@@ -66,25 +66,25 @@ def test_the_vote_heeds_a_lone_dissenter(labels, expected):
 @pytest.mark.parametrize("occlude", ["input", "features"])
 def test_themis_brings_back_a_hidden_box(colour_overrides, tmp_path, occlude):
     themis = ["defense=themis", "defense.patch_size=12", f"defense.occlude={occlude}", f"store={tmp_path}"]
-    job = Evaluation.checked(composed(*colour_overrides, *themis))
+    job = checked_evaluation(composed(*colour_overrides, *themis))
     image = torch.zeros(1, 3, 96, 96)
     image[0, 0, 32:48, 32:48] = 1
-    [clean] = job.bench.victim.predict(image)
+    [clean] = job.victim.predict(image)
     image[0, :, 32:44, 28:40] = torch.tensor([0.0, 1, 0]).view(3, 1, 1)
-    verdict = job.settings.defense.guard(job.bench).judge(image)
+    verdict = job.fit_defense()(image)
     assert len(verdict.prediction[0]) == 0 and len(clean) == 1
     assert torch.equal(verdict.recovered[0][:, :4], clean[:, :4])
 
 
 def test_themis_50_has_a_window_of_half_the_area(job):
     jobs = [job(f"defense={name}", "defense.patch_size=32") for name in ("themis", "themis_50")]
-    assert [one.settings.defense.guard(one.bench).side for one in jobs] == [8, 5]
+    assert [one.fit_defense().side for one in jobs] == [8, 5]
 
 
 @given(SEEDS, VARIANTS, st.floats(0.5, 2), st.floats(1, 3))
 def test_suppression_follows_its_formula_at_every_position(seed, variant, limit, decay):
     features = (drawn(seed, 2, 3, 4, 5) - 0.5) * drawn(seed + 1, 2, 1, 4, 5) ** 3
-    result = suppress(features, limit, variant, decay)
+    result = suppress_norms(features, limit, variant, decay)
     for image, own in zip(features.flatten(2).mT.numpy(), result.flatten(2).mT.numpy(), strict=True):
         ceiling = limit * np.mean([np.linalg.norm(vector) for vector in image])
         for vector, shrunk in zip(image, own, strict=True):
@@ -92,21 +92,21 @@ def test_suppression_follows_its_formula_at_every_position(seed, variant, limit,
             power = {"clip": 0, "exponential": (norm - ceiling) / ceiling, "gaussian": (norm / ceiling - 1) ** 2}
             wanted = norm if norm <= ceiling else ceiling * decay ** -power[variant]
             assert shrunk == pytest.approx(vector / norm * wanted)
-    assert torch.allclose(suppress(3 * features, limit, variant, decay), 3 * result)
-    assert torch.equal(suppress(features, 1000, variant, decay), features)
-    assert not suppress(0 * features, limit, variant, decay).any()
+    assert torch.allclose(suppress_norms(3 * features, limit, variant, decay), 3 * result)
+    assert torch.equal(suppress_norms(features, 1000, variant, decay), features)
+    assert not suppress_norms(0 * features, limit, variant, decay).any()
 
 
 def test_fns_equals_a_model_with_the_layer_built_in(job):
     checked = job("defense=fns_g")
-    victim, values = checked.bench.victim, [0.3, 0.6, 1.0]
+    victim, values = checked.victim, [0.3, 0.6, 1.0]
     images = load_batch(checked.splits.test, victim.preprocessing)
     assert list(usual_places(victim)) == [f"layer{number}.0" for number in range(1, 5)]
-    answers = checked.settings.defense.guard(checked.bench).answers(images, values)
+    answers = checked.fit_defense().predict_batch(images, values)
     for limit, labels in zip(values, answers, strict=True):
         model = copy.deepcopy(victim.original)
         for stage in (model.layer1, model.layer2, model.layer3, model.layer4):
-            stage.register_forward_hook(lambda _, __, output, limit=limit: suppress(output, limit, "gaussian", 2))
+            stage.register_forward_hook(lambda _, __, output, limit=limit: suppress_norms(output, limit, "gaussian", 2))
         assert torch.equal(labels, model((images - victim.mean) / victim.std).argmax(dim=1))
     assert any(not torch.equal(labels, victim.predict(images)) for labels in answers)
 
@@ -135,4 +135,6 @@ def test_a_splice_edits_the_named_layer_and_not_an_earlier_one_of_equal_output()
     torch.manual_seed(0)
     victim = Classifier("forked", Forked(), Preprocessing.letterbox((8, 8), (0, 0, 0), (1, 1, 1)), Classes([]))
     images = torch.rand(6, 3, 8, 8)
-    assert torch.equal(Splice(victim, ["branch"], "key").predict(images, lambda _, x: 0 * x), victim.predict(images))
+    assert torch.equal(
+        FeatureEditor(victim, ["branch"], "key").predict(images, lambda _, x: 0 * x), victim.predict(images)
+    )

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 from torchvision.datasets import CIFAR10
 
+from patchsweep.commands.evaluate import checked as checked_evaluation
 from patchsweep.data.example import load_batch
-from patchsweep.tasks.evaluate import Evaluation
 from tests.conftest import composed
 
 COLOURS = {"10": (200, 40, 40), "9": (40, 200, 40), "blue sky": (40, 40, 200)}
@@ -31,7 +31,7 @@ def colours(tmp_path):
 def attack_on(checkpoint, *overrides):
     victim = ["victim.name=test_resnet", f"victim.checkpoint={checkpoint}"]
     data = ["data=folder", "data.root=colours", "data.validation_fraction=0.2"]
-    return Evaluation.checked(composed(*victim, *data, "attack=per_image", *overrides))
+    return checked_evaluation(composed(*victim, *data, "attack=per_image", *overrides))
 
 
 @pytest.mark.parametrize("mode", ["head", "full"])
@@ -43,7 +43,7 @@ def test_a_tuned_victim_brings_its_classes_and_size_and_is_its_best_epoch(cli, c
     assert torch.equal(before["bn1.running_mean"], after["bn1.running_mean"])
 
     checked = attack_on(outcome.folder / "victim.safetensors")
-    victim, validation = checked.bench.victim, checked.splits.validation
+    victim, validation = checked.victim, checked.splits.validation
     assert victim.classes.names == list(COLOURS) and victim.image_size == (32, 32)
     labels = torch.tensor([example.label for example in validation])
     loss = cross_entropy(victim(load_batch(validation, victim.preprocessing)), labels)

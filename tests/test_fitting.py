@@ -6,22 +6,22 @@ import pytest
 import torch
 
 from patchsweep.attacks.bank import PatchBank
-from patchsweep.store import Entry, locked
-from tests.conftest import write_photo
+from patchsweep.runtime.store import Entry, locked
+from tests.conftest import patches_of, write_photo
 
 
 def fit(job):
-    return job.settings.attack.propose(job.bench, job.targets)
+    return patches_of(job)
 
 
 def stored(job):
-    return sorted(job.bench.store.glob("patches/*/patch.png"))
+    return sorted(job.runtime.store.glob("patches/*/patch.png"))
 
 
 @pytest.mark.parametrize("optimiser", [[], ["attack.optimizer=sgd", "attack.learning_rate=0.5"]])
 def test_training_raises_the_targets_probability_and_leaves_the_victim_alone(job, optimiser):
     checked = job("attack.steps=60", "attack.batch_size=8", "transform.scale_max=0.7", *optimiser)
-    victim = checked.bench.victim
+    victim = checked.victim
     before = copy.deepcopy(victim.state_dict())
     [candidate] = fit(checked)
     assert candidate.history.loss[-15:].mean() < 0.9 * candidate.history.loss[:15].mean()

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import patchsweep
 from patchsweep.defenses.saliuitl.detector import Detector
-from patchsweep.store import Entry
+from patchsweep.runtime.store import Entry
 
 FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (Path(__file__).parent / f"format{version}" for version in (1, 2, 3, 4))
 RUNS_4 = ["sweep", "defended", "per_image"]

@@ -9,10 +9,10 @@ from PIL import Image
 from scipy import ndimage, stats
 
 from patchsweep.errors import InputError
-from patchsweep.geometry.patch import Patch, outline, to_bytes
-from patchsweep.geometry.placement import Placements, place
-from patchsweep.geometry.ranges import Support
-from patchsweep.geometry.render import render
+from patchsweep.transforms.patch import Patch, outline, to_bytes
+from patchsweep.transforms.placement import Placements, place
+from patchsweep.transforms.ranges import Support
+from patchsweep.transforms.render import render
 
 shapes = st.sampled_from(["circle", "square"])
 image_sizes = st.sampled_from([(96, 96), (64, 120), (120, 64)])

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from patchsweep.attacks import trainer as trainer_module
-from patchsweep.attacks.trainer import TrainerSettings
-from patchsweep.devices import bytes_kept_for_gradient
-from patchsweep.tasks.evaluate import Evaluation
+from patchsweep.commands.evaluate import checked as checked_evaluation
+from patchsweep.runtime import settings as trainer_module
+from patchsweep.runtime.devices import bytes_kept_for_gradient
+from patchsweep.runtime.settings import TrainerSettings
 from tests.conftest import composed
 from tests.test_fitting import fit
 
@@ -42,7 +42,7 @@ def test_tf32_is_on_only_in_a_fit_that_records_it_and_never_in_a_test(job, on_gp
     def flags(*_):
         seen.append({torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32})
 
-    victim, settings, seen = job().bench.victim, on_gpu(f"trainer.precision={precision}"), []
+    victim, settings, seen = job().victim, on_gpu(f"trainer.precision={precision}"), []
     with settings.fitting(), victim.register_forward_pre_hook(flags):
         victim.predict(victim.probe())
         flags()
@@ -65,7 +65,7 @@ def test_images_that_stay_on_the_device_give_the_same_patch(job, colour_override
     def fitted(store):
         if kind == "salient":
             return fit(job("location=min_saliency", "attack.steps=30", f"store={tmp_path / store}"))[0]
-        return fit(Evaluation.checked(composed(*colour_overrides, f"store={tmp_path / store}")))[0]
+        return fit(checked_evaluation(composed(*colour_overrides, f"store={tmp_path / store}")))[0]
 
     streamed = fitted("streamed")
     monkeypatch.setattr(TrainerSettings, "keeps_on_device", lambda *_: True)
@@ -132,7 +132,7 @@ def test_a_step_never_reads_from_the_device(job, colour_overrides, tmp_path, mon
 
     on_boxes = [*colour_overrides, "attack.jitter=true", "scenario=double", f"store={tmp_path}/store"]
     checked = job(*attack, "target.classes=[0,2]", "trainer.bank_size=2") if attack else None
-    checked = checked or Evaluation.checked(composed(*on_boxes))
+    checked = checked or checked_evaluation(composed(*on_boxes))
     monkeypatch.setattr("pytorch_lightning.Trainer.fit", fit_on_meta)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     with pytest.raises(Stepped):

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from patchsweep.attacks.ascent import LabelAscent, ascend
 from patchsweep.data.example import load_batch
 from patchsweep.errors import InputError
-from patchsweep.geometry.scenarios import check_fit, scenario_mask
+from patchsweep.transforms.scenarios import check_fit, scenario_mask
 from tests.conftest import QUICK_DETECTOR, write_photo
 
 SCENARIOS = ["single", "double", "quadruple", "triangle"]
@@ -47,7 +47,7 @@ def test_the_triangle_is_the_lower_left_half_of_a_square():
 
 def test_ascent_raises_the_loss_inside_the_mask_and_stays_in_8_bits(job):
     checked = job()
-    victim = checked.bench.victim
+    victim = checked.victim
     images = load_batch(checked.splits.test[:4], victim.preprocessing)
     labels, masks = victim.predict(images), torch.zeros(4, 1, 48, 48, dtype=torch.bool)
     masks[..., 5:25, 20:40] = True
@@ -80,9 +80,9 @@ def test_records_replay_from_the_store_and_count_only_correct_images(job, tmp_pa
     assert rows.success.any() and not rows.eligible.all() and rows[~rows.eligible].prediction.isna().all()
     for example in (example for example in checked.splits.test if rows.eligible[example.name]):
         layer = LabelAscent("quadruple", 10, 0.05, 20).layer(checked.bench, example)
-        attacked = torch.where(layer[3] > 0, layer[:3], load_batch([example], checked.bench.victim.preprocessing))
+        attacked = torch.where(layer[3] > 0, layer[:3], load_batch([example], checked.victim.preprocessing))
         row = rows.loc[example.name]
-        assert checked.bench.victim.predict(attacked).item() == row.prediction
+        assert checked.victim.predict(attacked).item() == row.prediction
         assert row.success == (row.prediction != row.label)
 
 
@@ -116,7 +116,7 @@ def paired(tmp_path):
 def test_a_folder_is_paired_by_stem_and_not_resampled(cli, job, paired, tmp_path):
     outcome = cli(*paired)
     assert outcome.code == 0 and "no attacked version: 1" in outcome.out and "Warning" not in outcome.out
-    rows, victim = pd.read_parquet(outcome.folder / "records.parquet"), job().bench.victim
+    rows, victim = pd.read_parquet(outcome.folder / "records.parquet"), job().victim
     assert sorted(rows.image) == ["0.bmp", "1.bmp", "2.bmp"]
     for number, row in enumerate(rows.itertuples()):
         clean, attacked = (

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from patchsweep.evaluation.intervals import rates
+from patchsweep.metrics.intervals import rates
 
 
 def estimate(successes, sources, eligible=True):

@@ -69,9 +69,9 @@ def test_ray_on_this_machine_shares_its_cores_and_listens_on_loopback_alone(
     arguments += ["+hydra.launcher.ray.init.num_gpus=0", "logger=wandb"]
     sweep = machine.start(*PROGRAM, *arguments, RAY_TMPDIR=ray_folder, OMP_NUM_THREADS=None)
     wait_for(lambda: has_checkpoint(tmp_path) or sweep.poll() is not None)
-    listening = [line.split()[3] for line in machine.run("ss", "-Hltn").splitlines()]
+    channel_sums_of = [line.split()[3] for line in machine.run("ss", "-Hltn").splitlines()]
     output = ended(sweep)
-    assert listening and all("127.0.0.1" in address for address in listening), listening
+    assert channel_sums_of and all("127.0.0.1" in address for address in channel_sums_of), channel_sums_of
     assert "Traceback" not in output and "W&B" not in output
     assert [status["threads"] for status in statuses(tmp_path / "out")] == [1, 1]
     assert len(list(tmp_path.rglob("*.wandb"))) == 3

@@ -3,11 +3,9 @@ import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
-from patchsweep.attacks import adaptive
-from patchsweep.defenses.themis import ThemisGuard
-from patchsweep.evaluation import paired
+from patchsweep.defenses.themis import ThemisModel
+from patchsweep.metrics import paired
 from patchsweep.report.leaderboard import MEASURES, Board
-from patchsweep.schema import shipped
 
 STRONG = ["attack=per_image", "attack.steps=12", "attack.size=16", "data.labels=false"]
 
@@ -125,7 +123,7 @@ def test_a_failed_defense_stays_in_the_table_and_leaves_no_winner(cli, monkeypat
     monkeypatch.setattr(paired, "beats_all", lambda *_: True)
     sweep = ["-m", "defense=fns,fns_e,themis", "test.timed=0", *STRONG]
     with monkeypatch.context() as broken:
-        broken.setattr(ThemisGuard, "answers", lambda *_: 1 / 0)
+        broken.setattr(ThemisModel, "answers", lambda *_: 1 / 0)
         table = (cli(*sweep).folder / "table1.md").read_text()
     assert "**" not in table and table.splitlines()[-1].split() == ["|", "themis", "|", "failed", "|"]
     assert "**" in (cli(*sweep).folder / "table1.md").read_text()

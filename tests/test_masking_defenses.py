@@ -17,7 +17,7 @@ from torchvision.transforms.functional import resize, to_pil_image
 
 from patchsweep.data.example import load_batch
 from patchsweep.defenses.jedi.autoencoder import completed
-from patchsweep.defenses.jedi.defense import STATISTICS, suspicion, without_specks
+from patchsweep.defenses.jedi.defense import STATISTICS, entropy_excess, without_specks
 from patchsweep.defenses.nutnet.autoencoder import block_autoencoder, with_noise
 from patchsweep.defenses.nutnet.defense import joined, split
 from patchsweep.defenses.pad import heat, segmenter
@@ -39,9 +39,9 @@ def patched_ramp(side=128):
     return image
 
 
-def guard_of(job, *overrides):
+def defended_by(job, *overrides):
     checked = job(*overrides)
-    return checked.settings.defense.guard(checked.bench)
+    return checked.fit_defense()
 
 
 @given(SEEDS, st.integers(1, 300), st.integers(1, 256))
@@ -68,8 +68,8 @@ def test_jedis_mask_equals_sliding_each_window_and_applying_its_threshold(height
                     canvas[top : top + side + 1, left : left + side + 1] = seen[-1]
             margin = tolerance - 2 * (patch_mean - clean_mean) / patch_mean + (np.mean(seen) - clean_mean) / clean_std
             expected |= canvas[half:-half, half:-half] > patch_mean + patch_std * margin
-        assert np.array_equal(suspicion(image) > tolerance, expected)
-    assert (suspicion(image) > -3).any() and not (suspicion(image) > -0.5).all()
+        assert np.array_equal(entropy_excess(image) > tolerance, expected)
+    assert (entropy_excess(image) > -3).any() and not (entropy_excess(image) > -0.5).all()
 
 
 def test_jedi_drops_regions_under_half_a_percent():
@@ -79,19 +79,19 @@ def test_jedi_drops_regions_under_half_a_percent():
 
 
 def test_jedi_inpaints_a_patch_and_nothing_far_from_it(job):
-    guard, image = guard_of(job, "defense=jedi", "defense.cut=null"), patched_ramp()
-    [mask] = guard.masks(image, [0])
-    filled = guard.filled(image, mask)
+    defended, image = defended_by(job, "defense=jedi", "defense.cut=null"), patched_ramp()
+    [mask] = defended.masks(image, [0])
+    filled = defended.filled(image, mask)
     # Later windows overwrite earlier ones, which moves the mask 4 px up and to the left.
     assert mask[40:68, 48:76].all() and mask.float().mean() < 0.15
     assert torch.equal(filled[:, ~mask], image[:, ~mask]) and filled[:, mask].std() < image[:, mask].std() / 2
-    assert not guard.masks(torch.full_like(image, 0.3), [-2])[0].any()
-    assert guard.filled(image, torch.ones_like(mask)).std() == 0
+    assert not defended.masks(torch.full_like(image, 0.3), [-2])[0].any()
+    assert defended.filled(image, torch.ones_like(mask)).std() == 0
 
 
 def test_jedis_autoencoder_fills_a_hole_and_is_fitted_once(job, caplog):
     caplog.set_level(logging.INFO)
-    first, second = (guard_of(job, "defense=jedi", "defense.training.steps=800") for _ in range(2))
+    first, second = (defended_by(job, "defense=jedi", "defense.training.steps=800") for _ in range(2))
     assert [record.message for record in caplog.records][-2:] == ["Autoencoder: to fit", "Autoencoder: from the store"]
     mask = torch.zeros(48, 48, dtype=torch.bool)
     mask[12:28, 20:36] = True
@@ -196,11 +196,11 @@ def test_the_training_noise_is_one_rectangle_of_the_block(seed, side, noise):
 
 def test_nutnet_learns_to_grey_out_noise_and_spare_clean_blocks(job):
     checked = job("defense=nutnet", "defense.training.steps=400", "defense.training.batch_size=32")
-    guard = checked.settings.defense.guard(checked.bench)
-    [image] = load_batch(checked.splits.test[:1], checked.bench.victim.preprocessing)
+    defended = checked.fit_defense()
+    [image] = load_batch(checked.splits.test[:1], checked.victim.preprocessing)
     image[:, 13:26, 13:26] = torch.rand(3, 13, 13, generator=torch.Generator().manual_seed(0)).round()
-    loose, usual, none = guard.masks(image, [0.01, 0.6, 4])
+    loose, usual, none = defended.masks(image, [0.01, 0.6, 4])
     assert usual[13:26, 13:26].float().mean() > 0.9 and usual.sum() <= 13**2
     assert (loose >= usual).all() and not none.any()
-    filled = guard.filled(image, usual)
+    filled = defended.filled(image, usual)
     assert (filled[:, usual] == 0.5).all() and torch.equal(filled[:, ~usual], image[:, ~usual])

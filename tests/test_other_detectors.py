@@ -11,11 +11,11 @@ import transformers
 from skimage import data
 from torch import nn
 
-from patchsweep.attacks.trainer import TrainerSettings
+from patchsweep.commands.settings import Settings
 from patchsweep.errors import InputError
-from patchsweep.tasks.settings import Settings
+from patchsweep.runtime.settings import TrainerSettings
+from patchsweep.victims.features import FeatureExtractor
 from patchsweep.victims.own_detector import _load
-from patchsweep.victims.tap import Tap
 from tests.conftest import composed, write_photo
 
 
@@ -62,7 +62,7 @@ def test_the_manuals_example_plugs_in(tmp_path, monkeypatch):
     proposals = victim(images)
     assert proposals.scores.shape[2] == len(victim.classes) == 91 - 1 and len(victim.predict(images)[0])
     assert torch.autograd.grad(proposals.objectness.sum(), images)[0].shape == images.shape
-    assert Tap(victim, None).size == (160, 160)
+    assert FeatureExtractor(victim, None).size == (160, 160)
 
 
 class Logits(nn.Module):

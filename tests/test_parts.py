@@ -8,7 +8,7 @@ import pytest
 
 from patchsweep.attacks.bank import PatchBank
 from patchsweep.cli.worker import join_if_complete
-from patchsweep.tasks.evaluate import Evaluation
+from patchsweep.evaluation.job import Evaluation
 from tests.conftest import write_photo
 
 TARGETS = "target.classes=[3,0,4,2,1]"
@@ -23,7 +23,7 @@ def sorted_records(folder):
 def test_the_parts_join_into_the_job_that_one_process_gives(cli, settings, monkeypatch):
     settings = ["-m", "target.classes=[3,0,4,2,1],[2]", "test.batch_size=5", "transform.scale_max=0.6", *settings]
     whole = cli(*settings, "store=one", folder="whole")
-    monkeypatch.setattr("patchsweep.evaluation.summary.TARGETS_TOGETHER", 3)
+    monkeypatch.setattr("patchsweep.metrics.summary.TARGETS_TOGETHER", 3)
     split = cli(*settings, "store=two", "targets_per_job=2", folder="split")
     assert split.code == 0 and "part 3 of 3" in split.err and "part" not in whole.err
     for path in [*whole.folder.glob("*.csv"), *whole.folder.glob("[01]/*.png")]:
@@ -37,7 +37,7 @@ def test_the_parts_join_into_the_job_that_one_process_gives(cli, settings, monke
 
 def test_a_job_with_a_failed_part_has_no_figures(cli, monkeypatch):
     def fail(bank):
-        if bank.goals[0].target == 4:
+        if bank.specs[0].target == 4:
             raise RuntimeError("out of memory")
 
     monkeypatch.setattr(PatchBank, "on_train_start", fail)

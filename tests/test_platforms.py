@@ -16,11 +16,11 @@ from torch import fx, nn
 
 import patchsweep
 from patchsweep import devices
-from patchsweep.attacks import trainer as trainer_module
-from patchsweep.attacks.trainer import TrainerSettings
 from patchsweep.cli import checks, launchers
 from patchsweep.errors import InputError
 from patchsweep.evaluation.evaluator import Evaluator
+from patchsweep.runtime import settings as trainer_module
+from patchsweep.runtime.settings import TrainerSettings
 from patchsweep.victims import frozen_conv
 from patchsweep.victims.prepare import prepare
 from tests.conftest import composed, write_photo
@@ -30,7 +30,7 @@ from tests.test_formats import FORMAT_1
 PRECISION_SCRIPT = """
 import torch
 from torch import backends
-from patchsweep.devices import float32_arithmetic, without_cudnn
+from patchsweep.runtime.devices import float32_arithmetic, without_cudnn
 
 def state():
     parts = (backends, backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)

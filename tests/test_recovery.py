@@ -8,7 +8,7 @@ from skimage.restoration import inpaint_biharmonic
 
 from patchsweep.defenses.saliuitl.ensemble import Clustering
 from patchsweep.defenses.saliuitl.recovery import Recovery
-from patchsweep.geometry.boxes import as_boxes
+from patchsweep.transforms.boxes import as_boxes
 from patchsweep.victims.object_detector import ObjectDetector
 
 CLUSTERING = Clustering(eps=1, min_samples=4)
@@ -23,7 +23,7 @@ def scripted(labels):
     """A tap whose cells are pixels, on a victim that gives these labels in turn."""
     answers = iter(labels)
     victim = SimpleNamespace(device="cpu", predict=lambda _: torch.tensor([next(answers)]))
-    return SimpleNamespace(victim=victim, seen_by=lambda cells: cells)
+    return SimpleNamespace(victim=victim, receptive_field=lambda cells: cells)
 
 
 def terraces():
@@ -76,8 +76,8 @@ def test_each_fill_changes_the_masked_pixels_alone():
 
 
 def on_boxes(predict, nms_iou=0.4):
-    victim = Mock(ObjectDetector, device="cpu", predict=predict, decision=SimpleNamespace(nms_iou=nms_iou))
-    return SimpleNamespace(victim=victim, seen_by=lambda cells: cells)
+    victim = Mock(ObjectDetector, device="cpu", predict=predict, thresholds=SimpleNamespace(nms_iou=nms_iou))
+    return SimpleNamespace(victim=victim, receptive_field=lambda cells: cells)
 
 
 @pytest.mark.parametrize("nms_iou", [0.46, 1])
@@ -97,8 +97,8 @@ def test_boxes_are_gathered_class_blind_and_merged_by_class():
             [[60, 0, 70, 11, 0.75, 4]],
         ]
     )
-    tap = on_boxes(lambda _: [as_boxes(next(steps))])
-    outcome = recovery().recover(tap, CLUSTERING, IMAGE, terraces(), own)
+    extractor = on_boxes(lambda _: [as_boxes(next(steps))])
+    outcome = recovery().recover(extractor, CLUSTERING, IMAGE, terraces(), own)
     assert outcome.answer[:, 4:].flatten().tolist() == pytest.approx([0.9, 1, 0.8, 0, 0.75, 4, 0.5, 2])
     assert (outcome.passes, int(outcome.mask.sum())) == (4, 144)
-    assert torch.equal(recovery().recover(tap, CLUSTERING, IMAGE, np.zeros((20, 24)), own).answer, own[[1, 0]])
+    assert torch.equal(recovery().recover(extractor, CLUSTERING, IMAGE, np.zeros((20, 24)), own).answer, own[[1, 0]])

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from patchsweep.attacks import bank
 from patchsweep.data.example import load_batch
-from patchsweep.geometry.placement import Placements, place, reach
-from patchsweep.geometry.ranges import Support
-from patchsweep.geometry.salient import relocate
+from patchsweep.transforms.placement import Placements, place, reach
+from patchsweep.transforms.ranges import Support
+from patchsweep.transforms.salient import relocate
 from patchsweep.victims import saliency
 from patchsweep.victims.saliency import saliency_map
 
@@ -57,7 +57,7 @@ def test_the_patch_always_fits(location, size, patch):
 @pytest.mark.parametrize("label", [1, None])
 def test_the_map_is_the_softmax_gradient_even_when_that_rounds_to_zero(job, label):
     checked = job()
-    victim, [image] = checked.bench.victim, load_batch(checked.splits.test[:1], checked.bench.victim.preprocessing)
+    victim, [image] = checked.victim, load_batch(checked.splits.test[:1], checked.victim.preprocessing)
     probabilities = victim(image.requires_grad_()[None])[0].softmax(dim=0)
     chosen = probabilities.argmax() if label is None else label
     expected = torch.autograd.grad(probabilities[chosen], image)[0].norm(dim=0)

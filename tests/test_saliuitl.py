@@ -12,7 +12,7 @@ from torch import nn
 
 import patchsweep
 from patchsweep.defenses.saliuitl.detector import CLEAN, Detector
-from patchsweep.files import read_about
+from patchsweep.runtime.files import read_about
 from tests.conftest import QUICK_DETECTOR, write_photo
 from tests.test_tracking import read_run
 
@@ -91,7 +91,7 @@ def test_the_detector_is_the_same_whatever_is_tested_and_has_seen_no_test_image(
 
 def test_training_stops_early_and_keeps_its_best_epoch(job):
     checked = job(*QUICK_DETECTOR, "defense.training.epochs=100", "defense.training.patience=2")
-    losses = checked.settings.defense.guard(checked.bench).epochs.validation_loss
+    losses = checked.fit_defense().state.epochs.validation_loss
     assert len(losses) == losses.argmin() + 1 + 2 < 100
 
 
@@ -110,7 +110,7 @@ def test_a_saved_defense_flags_patches_and_leaves_other_images_to_one_pass(saved
     assert patched.flagged.all() and clean.flagged.float().mean() < 0.5
     assert patched.mask[:, 16, 26].all() and not clean.mask[~clean.flagged].any()
     assert torch.equal(clean.recovered[~clean.flagged], clean.prediction[~clean.flagged])
-    with defense.tap.victim.model.register_forward_hook(lambda *_: passes.append(1)):
+    with defense.extractor.victim.model.register_forward_hook(lambda *_: passes.append(1)):
         defense(images[~clean.flagged])
     assert len(passes) == 1
     assert defense(images[3:4]).score.item() == pytest.approx(clean.score[3].item())

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from hydra import compose, initialize_config_module
 
-from patchsweep.attacks.targets import Targets
+from patchsweep.commands.settings import Settings
+from patchsweep.evaluation.targets import Targets
 from patchsweep.report.groups import target_groups
 from patchsweep.report.sweep import read_sweeps
-from patchsweep.tasks.settings import Settings
 from patchsweep.victims.classes import Classes
 from tests.conftest import QUICK_DETECTOR, composed
 

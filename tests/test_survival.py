@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from patchsweep.attacks.bank import PatchBank
-from patchsweep.files import write_json
-from patchsweep.store import Entry, claimed, locked
-from patchsweep.supervised import Supervised
-from patchsweep.tasks.job import Status, run_job
+from patchsweep.commands.job import Status, run_job
+from patchsweep.runtime.files import write_json
+from patchsweep.runtime.store import Entry, claimed, locked
+from patchsweep.runtime.supervised import Supervised
 from tests.clusters import PROGRAM, ended, heed_ctrl_c, isolated_machine, wait_for
 from tests.test_fitting import fit
 from tests.test_launchers import has_checkpoint, results

@@ -6,8 +6,8 @@ from torch import nn
 from patchsweep.errors import InputError
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.features import FeatureExtractor
 from patchsweep.victims.preprocessing import Preprocessing
-from patchsweep.victims.tap import Tap
 
 
 def victim_of(model, size=(64, 96)):
@@ -31,32 +31,35 @@ def test_the_map_is_that_of_the_named_layer_in_the_users_model(resnet, layer):
     module = resnet.original.get_submodule(layer or "maxpool")
     with module.register_forward_hook(lambda *call: seen.append(call[2].sum(dim=1))):
         logits = resnet.original((images - 0.5) / 0.25)
-    tap = Tap(resnet, layer)
-    prediction, maps = tap(images)
+    extractor = FeatureExtractor(resnet, layer)
+    prediction, maps = extractor(images)
     assert torch.equal(prediction, logits.argmax(dim=1))
-    assert torch.allclose(maps, seen[0], atol=1e-3) and torch.equal(maps, tap.maps(images))
+    assert torch.allclose(maps, seen[0], atol=1e-3) and torch.equal(maps, extractor.maps(images))
 
 
 def test_a_resnet_cell_sees_five_pixels_to_each_side(resnet):
     cells, expected = torch.zeros(16, 24, dtype=torch.bool), torch.zeros(64, 96, dtype=torch.bool)
     cells[3, 20] = cells[0, 0] = True
     expected[12 - 5 : 12 + 6, 80 - 5 : 80 + 6] = expected[:6, :6] = True
-    assert torch.equal(Tap(resnet, None).seen_by(cells), expected)
+    assert torch.equal(FeatureExtractor(resnet, None).receptive_field(cells), expected)
 
 
 def test_receptive_fields_are_those_of_the_gradient():
     stem = nn.Sequential(nn.Conv2d(3, 2, (3, 5), stride=(2, 3)), nn.AvgPool2d(2), nn.Conv2d(2, 2, 3, padding=1))
     victim = victim_of(nn.Sequential(stem, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
-    tap, image = Tap(victim, "0"), torch.rand(1, 3, 64, 96, requires_grad=True)
-    cells = torch.rand(tap.size, generator=torch.Generator().manual_seed(0)) < 0.02
+    extractor, image = FeatureExtractor(victim, "0"), torch.rand(1, 3, 64, 96, requires_grad=True)
+    cells = torch.rand(extractor.size, generator=torch.Generator().manual_seed(0)) < 0.02
     [gradient] = torch.autograd.grad(stem(image)[0][:, cells].sum(), image)
-    assert cells.any() and torch.equal(tap.seen_by(cells), gradient[0].any(dim=0))
+    assert cells.any() and torch.equal(extractor.receptive_field(cells), gradient[0].any(dim=0))
 
 
 def test_a_victim_with_no_max_pool_is_told_a_layer_that_works():
     victim = victim_of(timm.create_model("test_vit", img_size=64), (64, 64))
     with pytest.raises(InputError, match=r"no max-pool.*patch_embed\.proj\.$"):
-        Tap(victim, None)
+        FeatureExtractor(victim, None)
     with pytest.raises(InputError, match="cannot locate"):
-        Tap(victim, "blocks.0.attn.q_norm")
-    assert Tap(victim, "patch_embed.proj").seen_by(torch.eye(4, dtype=torch.bool)).sum() == 4 * 16 * 16
+        FeatureExtractor(victim, "blocks.0.attn.q_norm")
+    assert (
+        FeatureExtractor(victim, "patch_embed.proj").receptive_field(torch.eye(4, dtype=torch.bool)).sum()
+        == 4 * 16 * 16
+    )

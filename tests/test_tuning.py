@@ -12,10 +12,10 @@ from torchvision.utils import save_image
 from patchsweep.attacks.base import placed_bound
 from patchsweep.data.example import load_batch
 from patchsweep.evaluation.tuning import Tuned
-from patchsweep.geometry.patch import outline
-from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, place
-from patchsweep.geometry.ranges import Support
-from patchsweep.geometry.render import render
+from patchsweep.transforms.patch import outline
+from patchsweep.transforms.placement import DRAWS_PER_PLACEMENT, place
+from patchsweep.transforms.ranges import Support
+from patchsweep.transforms.render import render
 from tests.conftest import QUICK_DETECTOR
 
 STRONG = ["attack=per_image", "attack.steps=12", "attack.size=16", "data.labels=false", "data.validation_fraction=0.3"]
@@ -40,7 +40,7 @@ def test_the_rule_takes_the_largest_difference_and_the_earliest_of_equals():
 )
 def test_tuning_counts_what_a_test_on_the_validation_images_would(job, tmp_path, attack):
     tuned = job(*FNS, *attack)
-    as_test = replace(tuned, splits=replace(tuned.splits, test=list(tuned.bench.validation)))
+    as_test = replace(tuned, splits=replace(tuned.splits, test=list(tuned.splits.validation)))
     as_test.run(tmp_path)
     rows = (
         pd.read_parquet(tmp_path / "records.parquet").query("patch == 'trained' and eligible").dropna(subset="by_dial")
@@ -98,7 +98,7 @@ def test_images_attacked_elsewhere_are_met_by_a_defense_tuned_on_its_own_attacks
     checked = job()
     (tmp_path / "attacked").mkdir()
     [example] = checked.splits.test[:1]
-    save_image(load_batch([example], checked.bench.victim.preprocessing), tmp_path / "attacked" / example.path.name)
+    save_image(load_batch([example], checked.victim.preprocessing), tmp_path / "attacked" / example.path.name)
     outcome = cli("attack=folder", f"attack.root={tmp_path}/attacked", "~attack.steps", "data.labels=false", *FNS)
     assert outcome.code == 0 and about(outcome.folder)["tuning"]["effective"] > 0
 
@@ -120,7 +120,7 @@ def test_a_scan_expects_the_papers_patch_and_not_that_of_the_unused_attack(cli, 
 
 def test_the_bound_follows_the_attack(job):
     per_image = ["attack=per_image", "attack.size=10"]
-    assert [job(*per_image, f"scenario={name}").bench.patch_bound for name in ("single", "triangle")] == [10, 14]
+    assert [job(*per_image, f"scenario={name}").threat.patch_bound for name in ("single", "triangle")] == [10, 14]
 
 
 @given(

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import patchsweep
-from patchsweep import manifest
-from patchsweep.privacy import public_text
+from patchsweep.runtime import manifest
+from patchsweep.runtime.privacy import public_text
 from tests.conftest import QUICK_DETECTOR, write_photo
 from tests.test_formats import FORMAT_4
 from tests.test_tracking import read_run

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from timm.data import create_transform, resolve_model_data_config
 from torch import nn
 
+from patchsweep.commands.settings import Settings
 from patchsweep.errors import InputError
-from patchsweep.tasks.settings import Settings
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.frozen_conv import FrozenConv
 from patchsweep.victims.prepare import prepare

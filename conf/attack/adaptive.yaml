@@ -1,4 +1,4 @@
-_target_: patchsweep.attacks.adaptive.AdaptiveAttack
+_target_: patchsweep.defenses.saliuitl.adaptive.AdaptiveAttack
 name: adaptive
 # The paper's γ: the weight of Saliuitl's score in the loss.
 stealth: 0.5

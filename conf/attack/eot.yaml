@@ -12,3 +12,5 @@ learning_rate: null
 momentum: 0.5
 # With adam, the logits are divided by this in the loss.
 temperature: 3
+# Your own loss, as module:function, from (logits, target classes) to one value an image. It is minimised.
+loss: null

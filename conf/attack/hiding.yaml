@@ -17,3 +17,5 @@ nps_weight: 0.01
 palette: []
 # Random contrast, brightness and noise while training, for a patch that will be printed.
 jitter: false
+# Your own loss, as module:function, from (proposals, boxes to hide) to one value an image. It is minimised.
+loss: null

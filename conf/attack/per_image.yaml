@@ -4,3 +4,5 @@ name: per_image
 size: null
 steps: 100
 step_size: 0.05
+# Your own loss, as module:function, from (outputs, clean classes or boxes) to one value an image. It is minimised.
+loss: null

@@ -1,6 +1,6 @@
 _target_: patchsweep.defenses.jedi.defense.Jedi
 name: jedi
-# The dial. The constant in the entropy threshold; a higher one masks less.
+# Tuned. The constant in the entropy threshold; a higher one masks less.
 tolerance: [1.5, 1, 2, 0.5, 2.5, 0, 3, -0.5, -1, -2]
 # The autoencoder's outputs above this are masked. null skips the autoencoder.
 cut: 0.33

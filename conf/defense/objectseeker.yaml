@@ -1,6 +1,6 @@
 _target_: patchsweep.defenses.objectseeker.ObjectSeeker
 name: objectseeker
-# The dial. A masked copy's box needs a score this share of the way from victim.confidence to 1.
+# Tuned. A masked copy's box needs a score this share of the way from victim.confidence to 1.
 margin: [0.5, 0.7, 0.85, 0.3, 0.15, 0]
 # Along each axis.
 lines: 30

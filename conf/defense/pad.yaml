@@ -1,6 +1,6 @@
 _target_: patchsweep.defenses.pad.defense.Pad
 name: pad
-# The dial. The region starts from the pixels above this percentile of the heat map.
+# Tuned. The region starts from the pixels above this percentile of the heat map.
 percentile: [80, 85, 90, 93, 96, 98]
 # A segment is blackened when more than this share of it lies in the region.
 overlap: 0.5

@@ -1,6 +1,6 @@
 _target_: patchsweep.defenses.patchcleanser.PatchCleanser
 name: patchcleanser
-# The dial. Masks along each axis; more are smaller, and cost more.
+# Tuned. Masks along each axis; more are smaller, and cost more.
 masks: [6, 4, 2]
 # The largest patch's side in pixels. Unset, it is that of the job's attack.
 patch_size: null

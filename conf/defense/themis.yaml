@@ -1,6 +1,6 @@
 _target_: patchsweep.defenses.themis.Themis
 name: themis
-# The dial. A cell is important from this share of the feature map's maximum.
+# Tuned. A cell is important from this share of the feature map's maximum.
 beta: [0.75, 0.65, 0.6, 0.55, 0.5, 0.45, 0.4]
 # A window is occluded when more than this share of its cells is important.
 theta: 0.85

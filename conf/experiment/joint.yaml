@@ -1,7 +1,7 @@
 # @package _global_
 # Ranges of angle and scale together, tested on their product.
 defaults:
-  - size/paper@_global_
+  - /size/paper@_global_
   - _self_
   - override /test: joint
 

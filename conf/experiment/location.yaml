@@ -1,7 +1,7 @@
 # @package _global_
 # Figure 8: train and test at the most salient, a random and the least salient place.
 defaults:
-  - size/paper@_global_
+  - /size/paper@_global_
   - _self_
   - override /test: location
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Success against obtrusiveness as a curve, with controls that get as many steps.
 defaults:
-  - size/paper@_global_
+  - /size/paper@_global_
   - _self_
   - override /attack: translucent
   - override /test: as_trained

@@ -1,7 +1,7 @@
 # @package _global_
 # Figure 4: train on angles within a range at one scale, test around the circle.
 defaults:
-  - size/paper@_global_
+  - /size/paper@_global_
   - _self_
   - override /test: rotation
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Does Saliuitl hold across rotation and scale? The patch is trained for every angle, so that each has attacks to undo.
 defaults:
-  - size/paper@_global_
+  - /size/paper@_global_
   - _self_
   - override /defense: saliuitl_fixed
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Figure 3: train on scales from s to 0.5, test on all.
 defaults:
-  - size/paper@_global_
+  - /size/paper@_global_
   - _self_
   - override /test: scale
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Figures 5 to 7: translucent patches under the paper's schedule, against opaque ones with fewer steps.
 defaults:
-  - size/paper@_global_
+  - /size/paper@_global_
   - _self_
   - override /attack: translucent
   - override /test: as_trained

@@ -13,5 +13,7 @@ images: 512
 batch_size: null
 # Test grey and noise patches too.
 controls: true
+# Predict with quicker arithmetic first, and again in plain float32 wherever two classes come close.
+screen: true
 # The images on which a defense is timed.
 timed: 8

@@ -8,11 +8,11 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torchvision.transforms.functional import gaussian_blur
 
-from patchsweep.attacks.base import Attack, Candidate, Workbench
+from patchsweep.attacks.base import Attack, UniversalPatch, Workbench
 from patchsweep.defenses.base import Defense, Dial
-from patchsweep.defenses.dialled import DialledGuard
-from patchsweep.geometry.patch import Patch
-from patchsweep.geometry.ranges import Shape
+from patchsweep.defenses.masking import DialledGuard
+from patchsweep.transforms.patch import Patch
+from patchsweep.transforms.ranges import Shape
 from patchsweep.schema import UserPath
 from patchsweep.victims.base import VictimSource
 from patchsweep.victims.classes import Classes
@@ -42,11 +42,11 @@ class Checkerboard(Attack):
     def patch_shape(self) -> Shape:
         return "square"
 
-    def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
+    def propose(self, bench: Workbench, targets: Sequence[int]) -> list[UniversalPatch]:
         line = torch.arange(64) * self.squares // 64
         pixels = torch.full((4, 64, 64), 255, dtype=torch.uint8)
         pixels[:3, (line + line[:, None]) % 2 == 0] = 0
-        return [Candidate("trained", target, Patch(pixels, "square")) for target in targets]
+        return [UniversalPatch("trained", target, Patch(pixels, "square")) for target in targets]
 
 
 class TorchvisionVictim(VictimSource):

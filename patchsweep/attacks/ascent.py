@@ -1,37 +1,39 @@
 """Patches made for one image each, by the signed gradient ascent of PatchGuard (Xiang et al., 2021)."""
 
-from abc import ABC, abstractmethod
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.attacks.hiding_loss import visibility
+from patchsweep.attacks.base import Model
+from patchsweep.attacks.objective import Objective
 from patchsweep.data.example import Example, load_batch
-from patchsweep.devices import STEPS_BETWEEN_LOOKS
-from patchsweep.files import write_tensors
-from patchsweep.geometry.on_boxes import cut_for, hosts, lay_out
-from patchsweep.geometry.patch import to_bytes
-from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, place
-from patchsweep.geometry.ranges import Support
-from patchsweep.geometry.scenarios import Scenario, scenario_mask
-from patchsweep.hashing import random_stream
-from patchsweep.store import Entry, claimed
+from patchsweep.runtime.devices import STEPS_BETWEEN_SYNCS
+from patchsweep.runtime.files import write_tensors
+from patchsweep.runtime.hashing import random_stream
+from patchsweep.runtime.settings import Runtime
+from patchsweep.runtime.store import Entry, claimed
+from patchsweep.tasks.base import Region
+from patchsweep.transforms.patch import to_bytes
 from patchsweep.victims.base import UNMASK, Victim
+from patchsweep.victims.clean import clean_predictions
+
+log = logging.getLogger(__name__)
 
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
 METHOD_VERSION = 1
-PAPER_STEPS, PAPER_STEP_SIZE = 500, 0.05
-Loss = Callable[[Tensor], Tensor]
+# Maps the attacked images to the (N,) values to raise.
+Gain = Callable[[Tensor], Tensor]
 
 
-def ascend(loss: Loss, start: Tensor, masks: Tensor, steps: int, step_size: float) -> Tensor:
+def ascend(loss: Gain, start: Tensor, masks: Tensor, steps: int, step_size: float) -> Tensor:
     """Raise each image's loss inside its (1, H, W) mask, and return its iterate of the highest loss.
 
     Every iterate is an 8-bit image, so saving one takes nothing from it.
@@ -44,7 +46,7 @@ def ascend(loss: Loss, start: Tensor, masks: Tensor, steps: int, step_size: floa
             losses = loss(tracked)
             gradient = torch.autograd.grad(losses.sum(), tracked)[0] if step < steps else torch.zeros_like(start)
         stayed_finite &= losses.isfinite().all() & gradient.sum().isfinite()
-        if (step == steps or (step + 1) % STEPS_BETWEEN_LOOKS == 0) and not stayed_finite:
+        if (step == steps or (step + 1) % STEPS_BETWEEN_SYNCS == 0) and not stayed_finite:
             raise FloatingPointError(f"The loss or its gradient is not finite by step {step}, so no attack was stored.")
         best = torch.where((losses > highest).view(-1, 1, 1, 1), current, best)
         highest = highest.maximum(losses.detach())
@@ -52,12 +54,12 @@ def ascend(loss: Loss, start: Tensor, masks: Tensor, steps: int, step_size: floa
     return best
 
 
-def _check_gradient(victim: Victim, loss: Loss, clean: Tensor, attacked: Tensor, masks: Tensor) -> None:
+def _check_gradient(victim: Victim, loss: Gain, clean: Tensor, attacked: Tensor, masks: Tensor) -> None:
     """An image that keeps its answer only because the attack had no gradient to follow is not robust."""
     tracked = attacked.clone().requires_grad_()
     has_gradient = (torch.autograd.grad(loss(tracked).sum(), tracked)[0] * masks).flatten(1).any(dim=1)
-    for own, answer, could_move in zip(victim.predict(clean), victim.predict(attacked), has_gradient, strict=True):
-        if not could_move and victim.tally(answer, own) == victim.tally(own, own):
+    for own, new, could_move in zip(victim.predict(clean), victim.predict(attacked), has_gradient, strict=True):
+        if not could_move and victim.task.agrees(new, own):
             raise FloatingPointError(
                 "The victim's gradient is zero on an image, so no attack was stored. If its outputs saturate, divide "
                 f"its logits by a constant. {UNMASK}"
@@ -69,118 +71,83 @@ def _in_8_bits(values: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Ascent(ABC):
+class Ascent:
     """One kind of attack. Each image's result is a store entry, which holds its patch and none of its own pixels."""
 
-    scenario: Scenario
+    model: Model
+    region: Region
     steps: int
     step_size: float
+    objective: Objective
+    runtime: Runtime
 
-    @abstractmethod
-    def mask(self, bench: Workbench, example: Example, random: np.random.Generator) -> Tensor:
-        """The (H, W) pixels that the attack may change."""
-
-    @abstractmethod
-    def loss(self, bench: Workbench, examples: Sequence[Example], clean: Tensor) -> Loss:
-        """Maps the attacked images to the (N,) values to raise."""
-
-    def fit(self, bench: Workbench, examples: Sequence[Example]) -> Iterator[int]:
-        """Attack the images that the store lacks, and yield how many of them each batch held.
+    def fit(self, examples: Sequence[Example]) -> None:
+        """Attack the images that the store lacks.
 
         Rounding depends on the batch, so one with any image missing is attacked whole.
         """
-        size = bench.trainer.on_one_device().patches_per_bank(bench.victim, len(examples))
-        parts = (examples[start : start + size] for start in range(0, len(examples), size))
-        with closing(claimed({example: self._entry(bench, example) for example in part} for part in parts)) as claims:
-            for entries in (entries for entries, is_missing in claims if is_missing):
-                patches = zip(entries.values(), self._attack(bench, list(entries)), strict=True)
-                missing = [(entry, patch) for entry, patch in patches if not entry.is_intact()]
-                for entry, patch in missing:
-                    with entry.writing() as folder:
-                        write_tensors(folder / "patch.safetensors", patch, bench.trainer.on_one_device().made_with())
-                yield len(missing)
+        trainer, entries = self.runtime.trainer.on_one_device(), {e: self._entry(e) for e in examples}
+        count = sum(not entry.is_intact() for entry in entries.values())
+        log.info("Attacked images: %d from the store, %d to make", len(examples) - count, count)
+        size = trainer.patches_per_bank(self.model.victim.bytes_per_image, len(examples) * bool(count))
+        parts = ({e: entries[e] for e in examples[start : start + size]} for start in range(0, len(examples), size))
+        with self.runtime.progress("Attacking", count) as bar, closing(claimed(parts)) as claims:
+            for part in (part for part, is_missing in claims if is_missing):
+                for entry, patch in zip(part.values(), self._attack(list(part)), strict=True):
+                    if not entry.is_intact():
+                        with entry.writing() as folder:
+                            write_tensors(folder / "patch.safetensors", patch, trainer.made_with())
+                        bar.update()
 
-    def missing(self, bench: Workbench, examples: Sequence[Example]) -> int:
-        return sum(not self._entry(bench, example).is_intact() for example in examples)
-
-    def patch(self, bench: Workbench, example: Example) -> tuple[Tensor, Tensor]:
-        """A fitted patch: the flat indices of its n pixels, in rising order, and their (3, n) colours in [0, 1]."""
-        stored = load_file(self._entry(bench, example).folder / "patch.safetensors")
+    def patch(self, example: Example) -> tuple[Tensor, Tensor]:
+        """Return the flat indices of a fitted patch's n pixels, in rising order, and their (3, n) colours in [0, 1]."""
+        stored = load_file(self._entry(example).folder / "patch.safetensors")
         return stored["where"].long(), stored["colours"] / 255
 
-    def layer(self, bench: Workbench, example: Example) -> Tensor:
-        """A fitted patch where it lies, as a (4, H, W) RGBA image."""
-        where, colours = self.patch(bench, example)
-        layer = torch.zeros(4, *bench.victim.image_size)
+    def layer(self, example: Example) -> Tensor:
+        """Return a fitted patch where it lies, as a (4, H, W) RGBA image."""
+        where, colours = self.patch(example)
+        layer = torch.zeros(4, *self.model.victim.image_size)
         layer.flatten(1)[:, where] = functional.pad(colours, (0, 0, 0, 1), value=1)
         return layer
 
-    def _entry(self, bench: Workbench, example: Example) -> Entry:
-        recipe = {
-            "method": METHOD_VERSION,
-            "seed": bench.seed,
-            "precision": bench.trainer.arithmetic,
-            "victim": bench.victim.fingerprint,
-            "image": example.identity,
+    @property
+    def recipe(self) -> dict[str, Any]:
+        method = {"method": METHOD_VERSION, "steps": self.steps, "step_size": self.step_size}
+        inputs = {
+            "seed": self.runtime.seed,
+            "precision": self.runtime.trainer.arithmetic,
+            "victim": self.model.fingerprint,
         }
-        return Entry(bench.store, "attacks", recipe | asdict(self))
+        return method | inputs | asdict(self.region) | self.objective.recipe()  # type: ignore[call-overload]
 
-    def _attack(self, bench: Workbench, examples: Sequence[Example]) -> Iterator[dict[str, Tensor]]:
-        device = bench.trainer.device
-        images = load_batch(examples, bench.victim.to(device).preprocessing).to(device)
-        streams = [random_stream(bench.seed, "per image", example.identity) for example in examples]
-        masks = torch.stack([self.mask(bench, example, s) for example, s in zip(examples, streams, strict=True)])
+    def _entry(self, example: Example) -> Entry:
+        return Entry(self.runtime.store, "attacks", self.recipe | {"image": example.identity})
+
+    def _attack(self, examples: Sequence[Example]) -> Iterator[dict[str, Tensor]]:
+        runtime, device = self.runtime, self.runtime.device
+        victim = self.model.victim.to(device)
+        images, clean = (
+            load_batch(examples, victim.preprocessing).to(device),
+            clean_predictions(victim, examples, runtime),
+        )
+        streams = [random_stream(runtime.seed, "per image", example.identity) for example in examples]
+        masks = torch.stack(
+            [self.region.mask(own, victim.image_size, s) for own, s in zip(clean, streams, strict=True)]
+        )
         noise = torch.stack([torch.from_numpy(s.uniform(-1, 1, images.shape[1:])).float() for s in streams])
-        masks = masks[:, None].to(device)
+        masks, truth = masks[:, None].to(device), self.region.truth(clean, device)
         start = torch.where(masks, _in_8_bits(images + noise.to(device)), images)
-        loss = self.loss(bench, examples, images)
+        loss = self.objective.loss or partial(victim.task.untargeted_loss, image_size=victim.image_size)
 
-        def in_precision(inputs: Tensor) -> Tensor:
-            with torch.autocast(device, torch.bfloat16, enabled=bench.trainer.arithmetic == "bf16-mixed"):
-                return loss(inputs)
+        def gain(inputs: Tensor) -> Tensor:
+            with torch.autocast(device, torch.bfloat16, enabled=runtime.trainer.arithmetic == "bf16-mixed"):
+                return -loss(self.model.differentiable(inputs), truth)
 
-        with bench.trainer.fitting():
-            best = ascend(in_precision, start, masks, self.steps, self.step_size)
+        with runtime.trainer.fitting():
+            best = ascend(gain, start, masks, self.steps, self.step_size)
             if (best == start).flatten(1).all(dim=1).any():
-                _check_gradient(bench.victim, in_precision, images, best, masks)
-        attacked = to_bytes(best)
-        for image, mask in zip(attacked, masks.cpu(), strict=True):
+                _check_gradient(victim, gain, images, best, masks)
+        for image, mask in zip(to_bytes(best), masks.cpu(), strict=True):
             where = mask.flatten().nonzero()[:, 0]
             yield {"where": where.int(), "colours": image.flatten(1)[:, where].contiguous()}
-
-
-@dataclass(frozen=True)
-class LabelAscent(Ascent):
-    """On a classifier: side² pixels at a random place, which raise the cross-entropy of the clean label."""
-
-    side: int
-
-    def mask(self, bench: Workbench, example: Example, random: np.random.Generator) -> Tensor:
-        return scenario_mask(self.scenario, self.side, bench.victim.image_size, random)
-
-    def loss(self, bench: Workbench, examples: Sequence[Example], clean: Tensor) -> Loss:
-        labels = bench.victim.outputs(clean).argmax(dim=1)
-        return lambda images: functional.cross_entropy(bench.victim(images).float(), labels, reduction="none")
-
-
-@dataclass(frozen=True)
-class BoxAscent(Ascent):
-    """On a detector: patches on the boxes of class `target`, or of any for None, which hide them."""
-
-    support: Support
-    target: int | None
-
-    def hosts(self, bench: Workbench, examples: Sequence[Example]) -> list[Tensor]:
-        return [hosts(boxes, self.target, self.scenario) for boxes in bench.clean_boxes(examples)]
-
-    def mask(self, bench: Workbench, example: Example, random: np.random.Generator) -> Tensor:
-        size = bench.victim.image_size
-        drawn = place(torch.from_numpy(random.random((1, DRAWS_PER_PLACEMENT))), self.support, "square", size)
-        pieces = lay_out(self.hosts(bench, [example]), drawn.angle, drawn.scale, self.scenario, "square", size)
-        cover = pieces.pasted(torch.zeros(1, 3, *size), cut_for(self.scenario, torch.ones(4, min(size), min(size))))
-        # The pixels that are mostly covered, or for a patch under a pixel the one that is covered most.
-        return cover[0, 0] >= cover.max().clamp(1e-12, 1 / 2)
-
-    def loss(self, bench: Workbench, examples: Sequence[Example], clean: Tensor) -> Loss:
-        boxes = self.hosts(bench, examples)
-        return lambda images: -visibility(bench.victim(images), boxes, bench.victim.image_size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import pandas as pd
@@ -12,18 +13,22 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchsweep.attacks.base import Stealth
+from patchsweep.attacks.base import Model
+from patchsweep.attacks.objective import Loss, Objective
+from patchsweep.data.example import Example, load_batch
 from patchsweep.data.steps import Batch
-from patchsweep.devices import STEPS_BETWEEN_LOOKS
 from patchsweep.errors import InputError
-from patchsweep.geometry.patch import outline
-from patchsweep.geometry.placement import DRAWS_PER_PLACEMENT, Placements, place
-from patchsweep.geometry.ranges import Shape, Support
-from patchsweep.geometry.render import render
-from patchsweep.geometry.salient import relocate
-from patchsweep.hashing import random_stream
+from patchsweep.runtime.devices import STEPS_BETWEEN_SYNCS
+from patchsweep.runtime.hashing import random_stream
+from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Schema
+from patchsweep.transforms.patch import outline
+from patchsweep.transforms.placement import DRAWS_PER_PLACEMENT, Placements, place
+from patchsweep.transforms.ranges import Shape, Support
+from patchsweep.transforms.render import render
+from patchsweep.transforms.salient import relocate
 from patchsweep.victims.base import UNMASK, Victim
+from patchsweep.victims.saliency import stored_saliency
 
 ADAM_RATE, PAPER_RATE = 0.1, 5.0
 WINNING_LOSS = 0.1
@@ -60,7 +65,7 @@ class Optimiser(Schema):
 
 
 @dataclass(frozen=True)
-class Goal:
+class PatchSpec:
     """What one patch of a bank is for. `size` is its resolution in pixels."""
 
     target: int
@@ -70,34 +75,48 @@ class Goal:
 
 
 class PatchBank(LightningModule):
-    """The goals share their images, shape, size and location. Each has its own placements, loss and gradient."""
+    """The patches share their images, shape, size and location. Each has its own placements, loss and gradient."""
 
     targets: Tensor
     outline: Tensor
     stayed_finite: Tensor
     had_gradient: Tensor
     normalises_gradient = True
-    stealth: Stealth | None = None
 
-    def __init__(self, victim: Victim, goals: Sequence[Goal], settings: Optimiser, seed: int) -> None:
+    def __init__(
+        self, model: Model, specs: Sequence[PatchSpec], settings: Optimiser, objective: Objective, seed: int
+    ) -> None:
         super().__init__()
-        self.victim, self.goals, self.settings = victim, goals, settings
-        size = goals[0].size
-        self.colour = nn.Parameter(torch.full((len(goals), 3, size, size), 0.5))
-        self.register_buffer("outline", outline(goals[0].shape, size).repeat(len(goals), 1, 1, 1))
-        self.register_buffer("targets", torch.tensor([goal.target for goal in goals]))
+        self.victim, self.specs, self.settings, self.objective, self.seed = (
+            model.victim,
+            specs,
+            settings,
+            objective,
+            seed,
+        )
+        size = specs[0].size
+        self.colour = nn.Parameter(torch.full((len(specs), 3, size, size), 0.5))
+        self.register_buffer("outline", outline(specs[0].shape, size).repeat(len(specs), 1, 1, 1))
+        self.register_buffer("targets", torch.tensor([spec.target for spec in specs]))
         self.register_buffer("stayed_finite", torch.tensor(True))
-        self.register_buffer("had_gradient", torch.zeros(len(goals), dtype=torch.bool))
+        self.register_buffer("had_gradient", torch.zeros(len(specs), dtype=torch.bool))
         # (4, K, steps, B), on the host, which needs them to size the window that it renders.
-        self.drawn = torch.stack([self._draw_placements(goal, seed) for goal in goals], dim=1)
-        self.run_victim: Callable[[Tensor], Any] = victim.__call__
+        self.drawn = torch.stack([self._draw_placements(spec, seed) for spec in specs], dim=1)
+        self.run_victim: Callable[[Tensor], Any] = model.differentiable
         self.is_shared = False
         self.curves: dict[str, Tensor] = {}
         self.strict_loading = False
 
     def forward(self) -> Tensor:
-        """The (K, 4, S, S) RGBA patches."""
-        return torch.cat([self.colour, self.opacity()], dim=1)
+        """Return the (K, 4, S, S) RGBA patches."""
+        colours = self.objective.colours(self.colour).clamp(0, 1) if self.objective.colours else self.colour
+        return torch.cat([colours, self.opacity()], dim=1)
+
+    @staticmethod
+    def batch(victim: Victim, support: Support, runtime: Runtime, examples: Sequence[Example]) -> Batch:
+        """Load training images, with what is needed to place a patch on them."""
+        saliency = None if support.location == "random" else stored_saliency(victim, runtime.store, examples)
+        return Batch(load_batch(examples, victim.preprocessing), saliency)
 
     def keep_share(self, rank: int, ranks: int) -> None:
         """Under DDP a rank sees every `ranks`-th image of a step, so the ranks' mean gradient is one device's."""
@@ -106,58 +125,59 @@ class PatchBank(LightningModule):
     def opacity(self) -> Tensor:
         return self.outline
 
-    def objective(self, logits: Tensor) -> Tensor:
-        """The (K,) losses to lower. A softer softmax is less taken up with the one class that leads on each image."""
-        return self.cross_entropy(logits / self.settings.temperature if self.settings.optimizer == "adam" else logits)
+    def losses(self, logits: Tensor) -> Tensor:
+        """Return the (K,) losses. A softer softmax is less taken up with the one class that leads on each image."""
+        is_softened = self.settings.optimizer == "adam" and not self.objective.loss
+        return self.mean_loss(logits / self.settings.temperature if is_softened else logits, self.objective.loss)
 
-    def cross_entropy(self, logits: Tensor) -> Tensor:
-        """Each patch's mean, from (K, B, classes) logits."""
-        targets = self.targets.repeat_interleave(logits.shape[1])
-        return functional.cross_entropy(logits.flatten(0, 1), targets, reduction="none").view(len(logits), -1).mean(1)
+    def mean_loss(self, logits: Tensor, loss: Loss | None = None) -> Tensor:
+        """Return each patch's mean of `loss`, or else of the cross-entropy, from (K, B, classes) logits."""
+        loss = loss or partial(functional.cross_entropy, reduction="none")
+        return loss(logits.flatten(0, 1), self.targets.repeat_interleave(logits.shape[1])).view(len(logits), -1).mean(1)
 
     def training_step(self, batch: Batch) -> Tensor:
-        patched, objective = self.patched_and_objective(batch)
+        patched, losses = self.patched_and_losses(batch)
         patched.register_hook(self._note_gradient)
-        if self.stealth:
+        if penalty := self.objective.penalty:
             with torch.autocast(self.device.type, enabled=False):
-                scores = self.stealth.score(patched).view(len(self.goals), -1).mean(dim=1)
+                scores = penalty.score(patched).view(len(self.specs), -1).mean(dim=1)
             self.record(detector_score=scores)
-            objective = (1 - self.stealth.weight) * objective + self.stealth.weight * scores
-        self.stayed_finite &= objective.isfinite().all()
-        if (self.global_step + 1) % STEPS_BETWEEN_LOOKS == 0:
+            losses = (1 - penalty.weight) * losses + penalty.weight * scores
+        self.stayed_finite &= losses.isfinite().all()
+        if (self.global_step + 1) % STEPS_BETWEEN_SYNCS == 0:
             self._check_finite()
         # A sum, so that a patch's gradient does not depend on how many others share the bank.
-        return objective.sum()
+        return losses.sum()
 
     def _note_gradient(self, gradient: Tensor) -> None:
-        self.had_gradient |= gradient.unflatten(0, (len(self.goals), -1)).abs().sum(dim=(1, 2, 3, 4)) > 0
+        self.had_gradient |= gradient.unflatten(0, (len(self.specs), -1)).abs().sum(dim=(1, 2, 3, 4)) > 0
 
     def _check_finite(self) -> None:
         if not (self.stayed_finite and self().isfinite().all()):
             raise FloatingPointError(f"The fit is not finite by step {self.global_step}, so no patch was stored.")
 
-    def patched_and_objective(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        images, count = batch.images, len(self.goals)
+    def patched_and_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        images, count = batch.images, len(self.specs)
         with torch.autocast(self.device.type, enabled=False):
             patches = self()[:, None].expand(-1, len(images), -1, -1, -1).flatten(0, 1)
             copies = images.expand(count, *images.shape).flatten(0, 1)
             patched = render(copies, patches, self.placements(batch.saliency))
         logits = self.run_victim(patched).float().view(count, len(images), -1)
         successes = (logits.argmax(dim=2) == self.targets[:, None]).float().mean(dim=1)
-        self.record(loss=self.cross_entropy(logits.detach()), success=successes)
-        return patched, self.objective(logits)
+        self.record(loss=self.mean_loss(logits.detach()), success=successes)
+        return patched, self.losses(logits)
 
-    def _draw_placements(self, goal: Goal, seed: int) -> Tensor:
-        """Those of the whole fit, which depend on the seed and the goal alone."""
+    def _draw_placements(self, spec: PatchSpec, seed: int) -> Tensor:
+        """Draw the placements of the whole fit, which depend on the seed and the patch's spec alone."""
         count = self.settings.steps * self.settings.batch_size
-        draws = random_stream(seed, "training placements", goal.target).random((count, DRAWS_PER_PLACEMENT))
-        drawn = place(torch.from_numpy(draws), goal.support, goal.shape, self.victim.image_size)
+        draws = random_stream(seed, "training placements", spec.target).random((count, DRAWS_PER_PLACEMENT))
+        drawn = place(torch.from_numpy(draws), spec.support, spec.shape, self.victim.image_size)
         return torch.stack(drawn).unflatten(1, (self.settings.steps, -1))
 
     def placements(self, saliency: Tensor | None = None) -> Placements:
-        drawn, goal = Placements(*self.drawn[:, :, self.global_step].flatten(1)), self.goals[0]
-        maps = None if saliency is None else saliency.repeat(len(self.goals), 1, 1)
-        return relocate(drawn, goal.support.location, goal.shape, maps)
+        drawn, spec = Placements(*self.drawn[:, :, self.global_step].flatten(1)), self.specs[0]
+        maps = None if saliency is None else saliency.repeat(len(self.specs), 1, 1)
+        return relocate(drawn, spec.support.location, spec.shape, maps)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Gradient norms differ widely between batches, and a few large ones would drown the rest in Adam's averages.
@@ -207,7 +227,7 @@ class PatchBank(LightningModule):
         """Keep one value per patch for the training curves."""
         for name, value in values.items():
             if name not in self.curves:
-                self.curves[name] = value.new_zeros(self.settings.steps, len(self.goals))
+                self.curves[name] = value.new_zeros(self.settings.steps, len(self.specs))
             value = self.trainer.strategy.reduce(value.detach().clone()) if self.is_shared else value.detach()
             self.curves[name][self.global_step] = value
 

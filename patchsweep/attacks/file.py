@@ -6,18 +6,22 @@ from typing import ClassVar
 
 import torch
 
-from patchsweep.attacks.base import Attack, Candidate, Workbench
+from patchsweep.attacks.base import Model
+from patchsweep.attacks.universal import UniversalAttack, UniversalPatch
+from patchsweep.data.example import Example
 from patchsweep.data.splits import known_images
 from patchsweep.errors import InputError
-from patchsweep.geometry.patch import Patch, outline, to_bytes
-from patchsweep.geometry.ranges import Shape, Support
+from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import UserPath
+from patchsweep.transforms.patch import Patch, outline, to_bytes
+from patchsweep.transforms.ranges import Shape, Support
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
 from patchsweep.victims.classes import Classes
 
 
-class FileAttack(Attack):
+class FileAttack(UniversalAttack):
     is_fitted: ClassVar[bool] = False
-    on_detectors: ClassVar[bool] = True
 
     path: UserPath
     shape: Shape | None
@@ -35,14 +39,16 @@ class FileAttack(Attack):
     def known_images(self) -> set[str]:
         return known_images(self._patch().about)
 
-    def trained_for(self, bench: Workbench) -> Support | None:
+    def trained_for(self, victim: Victim, threat: ThreatModel) -> Support | None:
         about = self._patch().about
         # A scale on boxes and a scale on images are different things.
-        if not about or ("scenario" in about) != bench.victim.finds_boxes:
+        if not about or ("scenario" in about) != victim.task.places_on_objects:
             return None
         return Support(tuple(about["rotation"]), tuple(about["scale"]), about["location"])
 
-    def default_targets(self, classes: Classes) -> list[int]:
+    def default_targets(self, classes: Classes, threat: ThreatModel) -> list[int]:
+        if threat.any_class:  # On boxes of any class, the patch's own plays no part.
+            return []
         about = self._patch().about
         if "target" not in about:
             raise InputError(f"The patch {self.path} does not say which class it was made for.")
@@ -50,20 +56,22 @@ class FileAttack(Attack):
         same_numbering = classes.names[about["target"] : about["target"] + 1] == [about["target_name"]]
         return [about["target"] if same_numbering else classes.index(about["target_name"])]
 
-    def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
+    def patches(
+        self, model: Model, threat: ThreatModel, targets: Sequence[int], train: Sequence[Example], runtime: Runtime
+    ) -> list[UniversalPatch]:
         patch = self._patch()
-        return [Candidate("trained", target, patch, obtrusiveness=patch.obtrusiveness) for target in targets]
+        return [UniversalPatch(target, patch, obtrusiveness=patch.obtrusiveness) for target in targets]
 
-    def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
-        about, trained = self._patch().about, self.trained_for(bench)
+    def warnings(self, victim: Victim, threat: ThreatModel, patches: Sequence[UniversalPatch]) -> list[str]:
+        about, trained = self._patch().about, self.trained_for(victim, threat)
         if not about:
             return []
         # Only a patch that was made on boxes names a scenario.
         made_in = about.get("scenario")
-        if made_in != (bench.scenario if bench.victim.finds_boxes else None):
+        if made_in != (threat.scenario if victim.task.places_on_objects else None):
             made_for = f"a detector, in scenario={made_in}" if made_in else "a classifier"
             return [f"The given patch was trained for {made_for}. It is placed here as this job's settings say."]
-        if trained and trained != bench.support:
+        if trained and trained != threat.support:
             return [
                 f"The given patch was trained at ±{trained.rotation[1]:g}°, scale {trained.scale[0]:g} to "
                 f"{trained.scale[1]:g}, location {trained.location}. It is placed here as transform and location say."

@@ -7,57 +7,69 @@ from unicodedata import normalize
 
 from torch import Tensor
 
-from patchsweep.attacks.base import AttackedImages, ImageAttack, Workbench
+from patchsweep.attacks.base import Attack, AttackResult, Model, Perturbation
 from patchsweep.attacks.per_image import PerImageAttack
 from patchsweep.data.example import Example, load_batch
 from patchsweep.data.listing import every_image
+from patchsweep.data.results import short_key
+from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError, some_of
-from patchsweep.privacy import PIXELS_OF
-from patchsweep.schema import UserPath, shipped
-from patchsweep.victims.preprocessing import LETTERBOX
+from patchsweep.runtime.privacy import PIXELS_OF
+from patchsweep.runtime.settings import Runtime
+from patchsweep.schema import UserPath
+from patchsweep.tasks.base import Task
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
+from patchsweep.victims.preprocessing import LETTERBOX, Preprocessing
 
 # JPEG noise stays under this, and another crop or a wrong partner does not.
 DIFFERS = 16 / 255
 
 
-class FolderAttack(ImageAttack):
-    ignored_settings = (*ImageAttack.ignored_settings, "scenario")
-    on_detectors = True
-
+class FolderAttack(Attack):
     root: UserPath
 
-    def rehearsal(self, bench: Workbench) -> ImageAttack:
-        return PerImageAttack.parse(shipped("attack/per_image"))
+    def unused_settings(self, task: Task) -> tuple[str, ...]:
+        return (*super().unused_settings(task), "scenario")
 
-    def select(self, bench: Workbench, examples: Sequence[Example]) -> list[Example]:
+    def for_tuning(self, task: Task) -> Attack:
+        return PerImageAttack.parse({})
+
+    def select(self, victim: Victim, splits: Splits) -> list[Example]:
         # Where one folder was split, a namesake among the fitting images may be the true original.
-        roots = {example.root for example in examples}
-        fitting = [example for example in (*bench.examples, *bench.validation) if example.root in roots]
-        pairs, alone = pair_by_stem(self._attacked(bench), [*examples, *fitting])
-        tested = set(examples)
+        roots, tested = {example.root for example in splits.test}, set(splits.test)
+        fitting = [example for example in splits.train + splits.validation if example.root in roots]
+        pairs, alone = pair_by_stem(self._attacked(victim), splits.test + fitting)
         alone += [attacked.name for clean, attacked in pairs.items() if clean not in tested]
         if alone:
             raise InputError(
                 f"No test image has the file stem and subfolder of the attacked {some_of(alone, 3)}. Give the clean "
                 "originals as data.test_root, where copies count once and data.max_images caps their number."
             )
-        return [example for example in examples if example in pairs]
+        return [example for example in splits.test if example in pairs]
 
-    def make(self, bench: Workbench, examples: Sequence[Example]) -> AttackedImages:
-        return _Pairs(bench, pair_by_stem(self._attacked(bench), examples)[0])
+    def run(
+        self, model: Model, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
+    ) -> AttackResult:
+        preprocessing, pairs = model.victim.preprocessing, pair_by_stem(self._attacked(model.victim), splits.test)[0]
 
-    def describe(self, bench: Workbench) -> list[str]:
-        note = "The attacked images were made elsewhere, so their step budget is unknown and they have no controls."
-        if getattr(bench.defense, "dial", None):
-            note += f" Tuning and any bound on the patch's size take them to be of scenario={bench.scenario}."
-        return [note]
+        def apply(examples: Sequence[Example], images: Tensor, *_: object) -> tuple[Tensor, None]:
+            return load_batch([pairs[example] for example in examples], preprocessing).to(images.device), None
 
-    def _attacked(self, bench: Workbench) -> list[Example]:
-        attacked = every_image(self.root, bench.victim.image_size)
+        keys = {clean: short_key(attacked.identity) for clean, attacked in pairs.items()}
+        notes = [
+            "The attacked images were made elsewhere, so their step budget is unknown, they have no controls, and the "
+            f"test grid does not apply. Tuning and any bound on their size assume scenario={threat.scenario}."
+        ]
+        perturbation = Perturbation("trained", None, {"folder": True}, keys, apply)
+        return AttackResult([perturbation], notes, _warnings(pairs, preprocessing))
+
+    def _attacked(self, victim: Victim) -> list[Example]:
+        attacked = every_image(self.root, victim.image_size)
         if wrong := [e for e in attacked if not e.is_sized]:
             sizes = some_of((f"{e.name} ({' × '.join(map(str, e.size))})" for e in wrong), 3)
             raise InputError(
-                f"The victim takes {' × '.join(map(str, bench.victim.image_size))} px, and attack.root holds {sizes}. "
+                f"The victim takes {' × '.join(map(str, victim.image_size))} px, and attack.root holds {sizes}. "
                 "Resampling would weaken the attack: save the images at the victim's size, or set victim.input_size."
             )
         return attacked
@@ -97,25 +109,15 @@ def _stem(example: Example) -> PurePosixPath:
     return PurePosixPath(normalize("NFC", example.source)).with_suffix("")
 
 
-class _Pairs(AttackedImages):
-    kinds = ("trained",)
+def _warnings(pairs: dict[Example, Example], preprocessing: Preprocessing) -> list[str]:
+    def changed_share(pair: tuple[Example, Example]) -> Tensor:
+        return (load_batch(pair, preprocessing).diff(dim=0).abs().amax(dim=1) > DIFFERS).float().mean()
 
-    def __init__(self, bench: Workbench, pairs: dict[Example, Example]) -> None:
-        self.preprocessing, self.pairs = bench.victim.preprocessing, pairs
-        self.unlike: dict[str, None] = {}
-
-    def versions(self, example: Example, clean: Tensor) -> list[Tensor]:
-        [attacked] = load_batch([self.pairs[example]], self.preprocessing)
-        if ((attacked - clean).abs().amax(dim=0) > DIFFERS).float().mean() > 1 / 4:
-            self.unlike[self.pairs[example].name] = None
-        return [attacked]
-
-    def review(self) -> list[str]:
-        if not self.unlike:
-            return []
-        is_letterboxed = self.preprocessing.crop_mode == LETTERBOX
-        framing = "the letterbox, centred between bars of grey 128" if is_letterboxed else "victim.crop_pct"
-        return [
-            "Unless its patch is very large, an attacked image has the wrong partner or another crop: check the names "
-            f"and {framing}. {PIXELS_OF}{some_of(self.unlike, 3)} differ from the original's."
-        ]
+    if not (unlike := [pair[1].name for pair in pairs.items() if changed_share(pair) > 1 / 4]):
+        return []
+    is_letterboxed = preprocessing.crop_mode == LETTERBOX
+    framing = "the letterbox, centred between bars of grey 128" if is_letterboxed else "victim.crop_pct"
+    return [
+        "Unless its patch is very large, an attacked image has the wrong partner or another crop: check the names "
+        f"and {framing}. {PIXELS_OF}{some_of(unlike, 3)} differ from the original's."
+    ]

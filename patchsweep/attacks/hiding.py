@@ -3,27 +3,33 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from functools import partial
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
-from patchsweep.attacks.bank import Goal, Optimiser, PatchBank
-from patchsweep.attacks.base import Attack, Candidate, Workbench
-from patchsweep.attacks.eot import MIN_SIZE, Resolution
+from patchsweep.attacks.bank import Optimiser, PatchBank, PatchSpec
+from patchsweep.attacks.base import Model
+from patchsweep.attacks.eot import MIN_SIZE, OptimisedPatch
 from patchsweep.attacks.fitting import fit_patches
-from patchsweep.attacks.hiding_loss import visibility
-from patchsweep.data.example import Example
+from patchsweep.attacks.universal import UniversalPatch
+from patchsweep.data.example import Example, load_batch
+from patchsweep.data.splits import Splits
 from patchsweep.data.steps import Batch
 from patchsweep.errors import InputError
-from patchsweep.geometry.boxes import mirrored
-from patchsweep.geometry.on_boxes import PIECES, cut_for, hosts, lay_out
-from patchsweep.geometry.ranges import Shape
-from patchsweep.geometry.scenarios import Scenario
-from patchsweep.hashing import random_stream
+from patchsweep.runtime.hashing import random_stream
+from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Many
+from patchsweep.tasks.objectness import objectness_loss
+from patchsweep.transforms.boxes import mirrored
+from patchsweep.transforms.on_boxes import PIECES, boxes_to_patch, cut_for, lay_out
+from patchsweep.transforms.ranges import Support
+from patchsweep.transforms.scenarios import Scenario
+from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
+from patchsweep.victims.clean import clean_predictions, with_clean_predictions
 
 Level = Annotated[float, Field(ge=0, le=1)]
 # Printers reach neither black nor pure light. A measured palette should replace these.
@@ -62,17 +68,24 @@ class HidingBank(PatchBank):
     settings: _InScenario
     palette: Tensor
 
-    def __init__(self, victim: Victim, goals: Sequence[Goal], settings: _InScenario, seed: int) -> None:
-        super().__init__(victim, goals, settings, seed)
-        [self.goal], self.seed = goals, seed
+    def __init__(self, model: Model, specs: Sequence[PatchSpec], settings: _InScenario, *others: Any) -> None:
+        super().__init__(model, specs, settings, *others)
+        [self.spec] = specs
         self.register_buffer("palette", torch.tensor(settings.palette or MUTED_COLOURS))
 
     def forward(self) -> Tensor:
         return cut_for(self.settings.scenario, super().forward())
 
-    def patched_and_objective(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def batch(victim: Victim, support: Support, runtime: Runtime, examples: Sequence[Example]) -> Batch:
+        return Batch(load_batch(examples, victim.preprocessing), boxes=clean_predictions(victim, examples, runtime))
+
+    def patched_and_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         settings, random = self.settings, random_stream(self.seed, "hiding step", self.global_step)
-        images, boxes = batch.images, [hosts(own, self.goal.target, settings.scenario) for own in batch.boxes or ()]
+        images, boxes = (
+            batch.images,
+            [boxes_to_patch(own, self.spec.target, settings.scenario) for own in batch.boxes or ()],
+        )
         if random.random() < 1 / 2:
             images, boxes = images.flip(3), [mirrored(own, images.shape[3]) for own in boxes]
         with torch.autocast(self.device.type, enabled=False):
@@ -81,49 +94,49 @@ class HidingBank(PatchBank):
                 noise = torch.from_numpy(random.uniform(-0.1, 0.1, self.colour.shape[1:])).to(patch, non_blocking=True)
                 colour = patch[:3] * random.uniform(0.8, 1.2) + random.uniform(-0.1, 0.1) + noise
                 patch = torch.cat([colour.clamp(0, 1), patch[3:]])
-            pieces = lay_out(boxes, drawn.angle, drawn.scale, settings.scenario, self.goal.shape, images.shape[2:])
+            pieces = lay_out(boxes, drawn.angle, drawn.scale, settings.scenario, self.spec.shape, images.shape[2:])
             patched = pieces.pasted(images, patch)
-        loss = visibility(self.run_victim(patched), boxes, self.victim.image_size, settings.temperature).mean()
+        usual = partial(objectness_loss, image_size=self.victim.image_size, temperature=settings.temperature)
+        loss = (self.objective.loss or usual)(self.run_victim(patched), boxes).mean()
         variation, unprintable = total_variation(self.colour[0]), non_printability(self.colour[0], self.palette)
         self.record(loss=loss, total_variation=variation, non_printability=unprintable)
         penalty = settings.nps_weight * unprintable + (settings.tv_weight * variation).clamp(min=VARIATION_FLOOR)
         return patched, (loss + penalty)[None]
 
 
-class HidingAttack(Attack, HidingOptimiser):
-    on_classifiers: ClassVar[bool] = False
-    on_detectors: ClassVar[bool] = True
+class HidingAttack(OptimisedPatch, HidingOptimiser):
+    tasks = ("detection",)
 
-    shape: Shape
-    size: Resolution | None
-
-    def patch_shape(self) -> Shape:
-        return self.shape
-
-    def check(self, bench: Workbench, targets: Sequence[int]) -> None:
-        bench.victim.check_gradient()
-        self.check_divides(bench.trainer.devices)
+    def check(
+        self, victim: Victim, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
+    ) -> None:
+        super().check(victim, threat, targets, splits, runtime)
         for target in targets:
-            if next(_showing(bench, target), None) is None:
+            if next(_images_with(target, victim, splits.train, runtime), None) is None:
                 raise InputError(
-                    f"The victim finds no {bench.victim.classes.names[target]} in the {len(bench.examples)} training "
+                    f"The victim finds no {victim.classes.names[target]} in the {len(splits.train)} training "
                     "images, so no patch can learn to hide one. Change data.root, or target.classes."
                 )
 
-    def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
-        settings = _InScenario(**self.model_dump(include=set(HidingOptimiser.model_fields)), scenario=bench.scenario)
-        diagonal = TYPICAL_DIAGONAL * min(bench.victim.image_size)
-        side = PIECES[bench.scenario][0] * sum(bench.support.scale) / 2 * diagonal
-        candidates = []
+    def patches(
+        self, model: Model, threat: ThreatModel, targets: Sequence[int], train: Sequence[Example], runtime: Runtime
+    ) -> list[UniversalPatch]:
+        settings = _InScenario(**self.model_dump(include=set(HidingOptimiser.model_fields)), scenario=threat.scenario)
+        victim, objective = model.victim, self.objective(model.victim)
+        diagonal = TYPICAL_DIAGONAL * min(victim.image_size)
+        side = PIECES[threat.scenario][0] * sum(threat.support.scale) / 2 * diagonal
+        patches = []
         for target in targets:
-            examples = list(itertools.islice(_showing(bench, target), self.steps * self.batch_size))
-            goal = Goal(target, bench.support, self.shape, self.size or max(MIN_SIZE, round(side)))
-            [fitted] = fit_patches(replace(bench, examples=examples), [goal], settings, HidingBank)
-            patch = replace(fitted.patch, about=fitted.patch.about | {"scenario": bench.scenario})
-            candidates.append(replace(fitted, patch=patch))
-        return candidates
+            examples = list(
+                itertools.islice(_images_with(target, victim, train, runtime), self.steps * self.batch_size)
+            )
+            spec = PatchSpec(target, threat.support, self.shape, self.size or max(MIN_SIZE, round(side)))
+            [fitted] = fit_patches(model, [spec], settings, objective, examples, runtime, HidingBank)
+            patch = replace(fitted.patch, about=fitted.patch.about | {"scenario": threat.scenario})
+            patches.append(replace(fitted, patch=patch))
+        return patches
 
 
-def _showing(bench: Workbench, target: int) -> Iterator[Example]:
-    """The training images in which the victim finds the target. Lazy, since a data set may be far larger than a fit."""
-    return (e for e in bench.examples if len(hosts(bench.clean_boxes([e])[0], target, "single")))
+def _images_with(target: int, victim: Victim, examples: Sequence[Example], runtime: Runtime) -> Iterator[Example]:
+    pairs = with_clean_predictions(victim, examples, runtime)
+    return (example for example, boxes in pairs if target in victim.task.class_indices(boxes))

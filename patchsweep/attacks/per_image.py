@@ -1,103 +1,90 @@
 """A patch for each test image: the Saliuitl paper's untargeted attack on classifiers, or one that hides boxes."""
 
-import logging
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
 
-from patchsweep.attacks.ascent import PAPER_STEPS, Ascent, BoxAscent, LabelAscent
+from patchsweep.attacks.ascent import Ascent
 from patchsweep.attacks.bank import Steps
-from patchsweep.attacks.base import AttackedImages, ImageAttack, Workbench
-from patchsweep.data.example import Example, batches
-from patchsweep.errors import InputError
-from patchsweep.geometry.patch import GREY, to_bytes
-from patchsweep.geometry.scenarios import check_fit, default_side, enclosing_side
-from patchsweep.hashing import random_stream
-from patchsweep.progress import progress_bar
+from patchsweep.attacks.base import UNTRAINED, Attack, AttackResult, Model, Perturbation
+from patchsweep.attacks.objective import Objective
+from patchsweep.data.example import Example
+from patchsweep.data.results import short_key
+from patchsweep.data.splits import Splits
+from patchsweep.runtime.hashing import pixels_digest, random_stream
+from patchsweep.runtime.settings import Runtime
+from patchsweep.schema import Function
+from patchsweep.tasks.base import Task
+from patchsweep.transforms.patch import GREY, to_bytes
+from patchsweep.transforms.scenarios import enclosing_side
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
+from patchsweep.victims.clean import clean_predictions
 
-log = logging.getLogger(__name__)
 
-
-class PerImageAttack(ImageAttack):
-    on_detectors = is_placed_on_boxes = True
-
+class PerImageAttack(Attack):
     size: Annotated[int, Field(ge=2)] | None
     steps: Steps
     # A smaller step would be lost to rounding.
     step_size: Annotated[float, Field(ge=0.002, le=1)]
+    loss: Function | None
 
-    def _side(self, bench: Workbench) -> int:
-        return self.size or default_side(bench.victim.image_size)
+    def patch_bound(self, victim: Victim, threat: ThreatModel) -> int:
+        return enclosing_side(threat.scenario, self.size) if self.size else super().patch_bound(victim, threat)
 
-    def _ascent(self, bench: Workbench) -> Ascent:
-        if bench.victim.finds_boxes:
-            return BoxAscent(bench.scenario, self.steps, self.step_size, bench.support, bench.target)
-        return LabelAscent(bench.scenario, self.steps, self.step_size, self._side(bench))
+    def takes_targets(self, victim: Victim, threat: ThreatModel) -> bool:
+        return victim.task.places_on_objects and not threat.any_class
 
-    def patch_bound(self, bench: Workbench) -> int:
-        return enclosing_side(bench.scenario, self.size) if self.size else super().patch_bound(bench)
+    def unused_settings(self, task: Task) -> tuple[str, ...]:
+        return ("location",) if task.places_on_objects else super().unused_settings(task)
 
-    def check(self, bench: Workbench) -> None:
-        bench.victim.check_gradient()
-        if not bench.victim.finds_boxes:
-            check_fit(bench.scenario, self._side(bench), bench.victim.image_size, "attack.size")
-        elif self.size:
-            raise InputError("On a detector, patches grow with their boxes. Set transform.scale_min and scale_max.")
+    def check(
+        self, victim: Victim, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
+    ) -> None:
+        victim.check_gradient()
+        victim.task.region(threat, victim.image_size, self.size, None, "attack.size")
+        Objective.of(self, victim)
 
-    def make(self, bench: Workbench, examples: Sequence[Example]) -> AttackedImages:
-        ascent = self._ascent(bench)
-        if isinstance(ascent, BoxAscent):
-            chosen = [e for e, boxes in zip(examples, ascent.hosts(bench, examples), strict=True) if len(boxes)]
-        else:
-            chosen = _rightly_classified(bench, examples)
-        missing = ascent.missing(bench, chosen)
-        log.info("Attacked images: %d from the store, %d to make", len(chosen) - missing, missing)
-        with progress_bar("Attacking", missing, "image", show=bench.trainer.enable_progress_bar and missing > 0) as bar:
-            for done in ascent.fit(bench, chosen):
-                bar.update(done)
-        return _StoredPatches(bench, ascent, set(chosen))
-
-    def describe(self, bench: Workbench) -> list[str]:
-        if bench.victim.finds_boxes:
-            return [f"Each image is attacked for {self.steps} steps with no early stop, placed as transform says."]
-        side = self._side(bench)
-        budget = f"Each image is attacked for {self.steps} steps with no early stop, on {side} × {side} px in all."
-        if self.steps < PAPER_STEPS:
-            budget += f" The Saliuitl paper's attack takes {PAPER_STEPS}; a weaker attack flatters every defense."
-        return [budget]
+    def run(
+        self, model: Model, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
+    ) -> AttackResult:
+        victim, task, perturbations = model.victim, model.victim.task, []
+        clean = dict(zip(splits.test, clean_predictions(victim, splits.test, runtime), strict=True))
+        # No rate counts an image that the victim gets wrong unaided, so attacking one would be wasted work.
+        right = [e for e in splits.test if e.label is None or [e.label] == task.class_indices(clean[e])]
+        for target in list[int | None](targets) or [None]:
+            region = task.region(threat, victim.image_size, self.size, target, "attack.size")
+            ascent = Ascent(model, region, self.steps, self.step_size, Objective.of(self, victim), runtime)
+            ascent.fit(chosen := [e for e in right if task.can_patch(clean[e], target, threat)])
+            keys = {e: short_key(e.identity, *map(pixels_digest, ascent.patch(e))) for e in chosen}
+            objects = {e: task.objects(clean[e], target, threat) for e in chosen}
+            for kind in ("trained", *UNTRAINED):
+                save = partial(_save, ascent, chosen[0]) if chosen and kind == "trained" else None
+                recipe, apply = ascent.recipe | {"fill": kind}, partial(_apply, ascent, kind)
+                perturbations.append(Perturbation(kind, target, recipe, keys, apply, objects, save=save))
+        return AttackResult(perturbations, region.describe(self.steps))
 
 
-def _rightly_classified(bench: Workbench, examples: Sequence[Example]) -> list[Example]:
-    """No rate counts an image that the victim gets wrong unaided, so attacking one would be wasted work."""
-    victim = bench.victim.to(bench.trainer.device)
-    return [
-        example
-        for batch, images in batches(examples, victim.preprocessing)
-        for example, prediction in zip(batch, map(int, victim.predict(images.to(victim.device))), strict=True)
-        if example.label in (None, prediction)
-    ]
+def _apply(ascent: Ascent, kind: str, examples: Sequence[Example], images: Tensor, *_: object) -> tuple[Tensor, None]:
+    """Fill each image's patch with its own colours, or with a control's."""
+    attacked = images.clone(memory_format=torch.contiguous_format)
+    for example, image in zip(examples, attacked, strict=True):
+        where, colours = ascent.patch(example)
+        noise = random_stream(ascent.runtime.seed, "noise control", example.identity).integers(0, 256, colours.shape)
+        fills = {
+            "trained": colours,
+            "grey": torch.full_like(colours, GREY / 255),
+            "noise": torch.from_numpy(noise) / 255,
+        }
+        image.view(3, -1).index_copy_(1, where.to(images.device), fills[kind].to(images.device))
+    return attacked, None
 
 
-class _StoredPatches(AttackedImages):
-    kinds = ("trained", "grey", "noise")
-
-    def __init__(self, bench: Workbench, ascent: Ascent, attacked: set[Example]) -> None:
-        self.bench, self.ascent, self.attacked = bench, ascent, attacked
-
-    def versions(self, example: Example, clean: Tensor) -> list[Tensor]:
-        if example not in self.attacked:
-            return []
-        where, colours = self.ascent.patch(self.bench, example)
-        noise = random_stream(self.bench.seed, "noise control", example.identity).integers(0, 256, colours.shape)
-        fills = [colours, torch.full_like(colours, GREY / 255), torch.from_numpy(noise) / 255]
-        return [clean.flatten(1).index_copy(1, where, fill).view(clean.shape) for fill in fills]
-
-    def hosts(self, examples: Sequence[Example]) -> list[Tensor] | None:
-        return self.ascent.hosts(self.bench, examples) if isinstance(self.ascent, BoxAscent) else None
-
-    def first_patch(self, examples: Sequence[Example]) -> Tensor | None:
-        example = next((example for example in examples if example in self.attacked), None)
-        return None if example is None else to_bytes(self.ascent.layer(self.bench, example))
+def _save(ascent: Ascent, example: Example, path: Path) -> None:
+    to_pil_image(to_bytes(ascent.layer(example))).save(path)

@@ -17,17 +17,17 @@ from pathlib import Path
 import torch
 from torch import distributed, multiprocessing
 
-from patchsweep.attacks.bank import Goal
+from patchsweep.attacks.bank import PatchSpec
 from patchsweep.attacks.bank_fit import BankFit
-from patchsweep.devices import use_threads
-from patchsweep.progress import progress_bar
-from patchsweep.quiet import quieten_libraries
-from patchsweep.store import Entry
+from patchsweep.runtime.devices import use_threads
+from patchsweep.runtime.progress import progress_bar
+from patchsweep.runtime.quiet import quieten_libraries
+from patchsweep.runtime.store import Entry
 
 
-def fit_on_ranks(fit: BankFit, entries: Mapping[Goal, Entry], compile_mode: str | None) -> None:
-    devices = fit.bench.trainer.devices
-    fit.bench.victim.cpu().original.cpu()
+def fit_on_ranks(fit: BankFit, entries: Mapping[PatchSpec, Entry], compile_mode: str | None) -> None:
+    devices = fit.runtime.trainer.devices
+    fit.model.victim.cpu().original.cpu()
     torch.cuda.empty_cache()
     # Plain pickling, since PyTorch's own would put the weights in shared memory, of which containers have little.
     work = pickle.dumps((fit, entries, compile_mode))
@@ -52,7 +52,7 @@ def _rank(rank: int, work: bytes, meeting: Path, threads: int) -> None:
     quieten_libraries()
     use_threads(threads)
     fit, entries, compile_mode = pickle.loads(work)
-    trainer = fit.bench.trainer
+    trainer = fit.runtime.trainer
     # On Windows, Gloo knows an interface by the name that the system shows.
     loopback = "Loopback Pseudo-Interface 1" if sys.platform == "win32" else socket.if_indextoname(1)
     # LOCAL_RANK tells Lightning that its processes exist. They share a machine, so nothing listens on the network.

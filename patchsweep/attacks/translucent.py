@@ -4,22 +4,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from pytorch_lightning import Callback
 from torch import Tensor, nn
 
-from patchsweep.attacks.bank import Goal, Optimiser, PatchBank, Steps
-from patchsweep.attacks.base import Candidate, Workbench
+from patchsweep.attacks.bank import Optimiser, PatchBank, PatchSpec, Steps
+from patchsweep.attacks.base import Model
 from patchsweep.attacks.eot import MIN_SIZE, EotAttack
 from patchsweep.attacks.fitting import fit_patches
 from patchsweep.attacks.gamma import GammaBudget, GammaSchedule
+from patchsweep.attacks.universal import UniversalPatch
+from patchsweep.data.example import Example
 from patchsweep.errors import InputError, some_of
-from patchsweep.geometry.ranges import Shape
+from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Many, Schema
-from patchsweep.victims.classifier import Classifier
+from patchsweep.transforms.ranges import Shape
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
 
 BUDGET_TOLERANCE = 0.02
 START_OPACITY, GLIDE_SHARE = 0.5, 0.4
@@ -50,18 +54,18 @@ class TranslucentBank(PatchBank):
     gamma: Tensor
     normalises_gradient = False
 
-    def __init__(self, victim: Classifier, goals: Sequence[Goal], settings: TranslucentOptimiser, seed: int) -> None:
-        super().__init__(victim, goals, settings, seed)
+    def __init__(self, model: Model, specs: Sequence[PatchSpec], settings: TranslucentOptimiser, *others: Any) -> None:
+        super().__init__(model, specs, settings, *others)
         self.start = max(START_OPACITY, 0 if isinstance(settings.control, Schedule) else settings.control)
         self.mask = nn.Parameter(torch.full_like(self.outline, self.start))
 
     def opacity(self) -> Tensor:
         return self.outline * self.mask
 
-    def objective(self, logits: Tensor) -> Tensor:
+    def losses(self, logits: Tensor) -> Tensor:
         obtrusiveness = self.opacity().mean(dim=(1, 2, 3))
         self.record(obtrusiveness=obtrusiveness, gamma=self.gamma)
-        return self.cross_entropy(logits) + self.gamma * obtrusiveness**2
+        return self.mean_loss(logits, self.objective.loss) + self.gamma * obtrusiveness**2
 
     def constrain(self) -> None:
         """A penalty cannot add opacity, so a mask that stays under its budget with γ at its floor is lifted to it."""
@@ -73,7 +77,7 @@ class TranslucentBank(PatchBank):
             self.mask.add_((1 - self.mask) * lift.view(-1, 1, 1, 1))
 
     def configure_callbacks(self) -> Callback:
-        control, count = self.settings.control, len(self.goals)
+        control, count = self.settings.control, len(self.specs)
         if isinstance(control, Schedule):
             return GammaSchedule(count, control.gammas, control.threshold, control.patience)
         return GammaBudget(count, control, self.start, math.ceil(GLIDE_SHARE * self.settings.steps))
@@ -87,25 +91,29 @@ class TranslucentAttack(EotAttack):
     def patch_shape(self) -> Shape:
         return "square"  # The control's, whatever the translucent patch's.
 
-    def propose(self, bench: Workbench, targets: Sequence[int]) -> list[Candidate]:
-        goals, optimiser = self.goals(bench, targets), self.optimiser()
+    def patches(
+        self, model: Model, threat: ThreatModel, targets: Sequence[int], train: Sequence[Example], runtime: Runtime
+    ) -> list[UniversalPatch]:
+        specs, optimiser = self.specs(model.victim, threat, targets), self.optimiser()
+        objective = self.objective(model.victim)
         settings = TranslucentOptimiser(**optimiser.model_dump(), control=self.obtrusiveness or self.schedule)
-        fitted = fit_patches(bench, goals, settings, TranslucentBank)
-        trained = [replace(candidate, obtrusiveness=candidate.patch.obtrusiveness) for candidate in fitted]
+        fitted = fit_patches(model, specs, settings, objective, train, runtime, TranslucentBank)
+        trained = [replace(one, obtrusiveness=one.patch.obtrusiveness) for one in fitted]
 
         # A patch that faded to nothing has no opaque equal.
-        visible = [(goal, c.patch.obtrusiveness) for goal, c in zip(goals, trained, strict=True) if c.obtrusiveness]
+        visible = [(spec, c.patch.obtrusiveness) for spec, c in zip(specs, trained, strict=True) if c.obtrusiveness]
         for_controls = optimiser.model_copy(update={"steps": self.control_steps or self.steps})
-        controls = fit_patches(bench, [_opaque_equal(goal, opacity) for goal, opacity in visible], for_controls)
+        opaque = [_opaque_equal(spec, opacity) for spec, opacity in visible]
+        controls = fit_patches(model, opaque, for_controls, objective, train, runtime)
         return trained + [
             replace(control, kind="opaque", obtrusiveness=opacity, scale_factor=math.sqrt(opacity))
             for control, (_, opacity) in zip(controls, visible, strict=True)
         ]
 
-    def review(self, bench: Workbench, candidates: Sequence[Candidate]) -> list[str]:
-        names = bench.victim.classes.names
-        trained = {names[c.target]: c for c in candidates if c.kind == "trained"}
-        opacities = {name: candidate.patch.obtrusiveness for name, candidate in trained.items()}
+    def warnings(self, victim: Victim, threat: ThreatModel, patches: Sequence[UniversalPatch]) -> list[str]:
+        names = victim.classes.names
+        trained = {names[c.target]: c for c in patches if c.kind == "trained"}
+        opacities = {name: one.patch.obtrusiveness for name, one in trained.items()}
         warnings = []
         if self.obtrusiveness:
             missed = [f"{n} ({o:.3f})" for n, o in opacities.items() if abs(o - self.obtrusiveness) > self._tolerance]
@@ -131,7 +139,7 @@ class TranslucentAttack(EotAttack):
         return min(BUDGET_TOLERANCE, (self.obtrusiveness or 0) / 5)
 
 
-def _opaque_equal(goal: Goal, opacity: float) -> Goal:
+def _opaque_equal(spec: PatchSpec, opacity: float) -> PatchSpec:
     """An opaque square that covers as much of the image in total."""
     factor = math.sqrt(opacity)
-    return Goal(goal.target, goal.support.scaled(factor), "square", max(MIN_SIZE, round(goal.size * factor)))
+    return PatchSpec(spec.target, spec.support.scaled(factor), "square", max(MIN_SIZE, round(spec.size * factor)))

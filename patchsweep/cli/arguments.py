@@ -8,7 +8,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from patchsweep.privacy import PATH_KEY
+from patchsweep.errors import InputError
+from patchsweep.runtime.privacy import PATH_KEY
 
 OVERRIDE = re.compile(r"(?P<key>[+~]*\w[\w./@]*)=(?P<value>.*)", re.DOTALL)
 LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+)""")
@@ -18,7 +19,19 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     """Quote paths and free text, and gather the overrides, which Hydra cannot take on both sides of a flag."""
     matches = [OVERRIDE.fullmatch(argument) for argument in arguments]
     overrides = [f"{match['key']}={_value(match['key'], match['value'])}" for match in matches if match]
-    return overrides + [argument for argument, match in zip(arguments, matches, strict=True) if not match]
+    return _with_size(overrides) + [argument for argument, match in zip(arguments, matches, strict=True) if not match]
+
+
+def _with_size(overrides: list[str]) -> list[str]:
+    """Fold `size` into the experiment's name, since Hydra lets no option depend on another group's choice."""
+    sizes = [one.removeprefix("size=") for one in overrides if one.startswith("size=")]
+    rest = [one for one in overrides if not one.startswith("size=")]
+    if not sizes:
+        return rest
+    if sizes[-1] not in ("paper", "small") or not any(one.startswith("experiment=") for one in rest):
+        raise InputError("size is paper or small, and belongs to an experiment: experiment=rotation size=small.")
+    suffix = "_small" * (sizes[-1] == "small")
+    return [one.removesuffix("_small") + suffix if one.startswith("experiment=") else one for one in rest]
 
 
 def _value(key: str, value: str) -> str:

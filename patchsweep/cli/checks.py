@@ -12,12 +12,12 @@ from hydra.core.override_parser.types import ChoiceSweep, Override, RangeSweep
 
 from patchsweep.cli.launchers import Launcher
 from patchsweep.cli.user_configs import SHIPPED
+from patchsweep.commands import JOBS, READERS, checked_job
 from patchsweep.errors import InputError
-from patchsweep.progress import progress_bar
-from patchsweep.tasks import JOBS, READERS, checked_job
+from patchsweep.runtime.progress import progress_bar
 
 if TYPE_CHECKING:
-    from patchsweep.tasks.settings import Settings
+    from patchsweep.commands.settings import Settings
 
 # Hydra composes every job before the first one starts, at about a tenth of a second each.
 MOST_JOBS = 2000
@@ -102,9 +102,10 @@ def checked_parts(jobs: list[dict[str, Any]], launcher: Launcher) -> list[list[l
         pkgutil.resolve_name(READERS[task]).of(jobs[0]["settings"]).check()
         return [[]]
     # Imported here so that --help and a misspelt key do not wait for PyTorch.
-    from patchsweep.quiet import quieten_libraries
-    from patchsweep.tasks.evaluate import Evaluation
-    from patchsweep.tasks.settings import Settings, check_jobs_differ
+    from patchsweep.commands.evaluate import parts_of
+    from patchsweep.commands.settings import Settings, check_jobs_differ
+    from patchsweep.evaluation.job import Evaluation
+    from patchsweep.runtime.quiet import quieten_libraries
 
     quieten_libraries()
     parsed = [Settings.parse(job["settings"]) for job in jobs]
@@ -116,9 +117,10 @@ def checked_parts(jobs: list[dict[str, Any]], launcher: Launcher) -> list[list[l
     on_cpu = {"accelerator": "cpu"} if launcher.is_parallel else {}
     parts = []
     with progress_bar("Checking jobs", len(jobs), "job", delay=2, show=len(jobs) > 1) as bar:
-        for config in (job["settings"] for job in jobs):
+        for config, settings in zip((job["settings"] for job in jobs), parsed, strict=True):
             checked = checked_job(config | {"trainer": config["trainer"] | on_cpu})
-            parts.append(checked.parts(launcher.is_parallel) if isinstance(checked, Evaluation) else [])
+            is_divisible = isinstance(checked, Evaluation)
+            parts.append(parts_of(checked, settings.targets_per_job, launcher.is_parallel) if is_divisible else [])  # type: ignore[arg-type]
             bar.update()
     return parts
 
@@ -130,7 +132,7 @@ def _test_alike(jobs: list[dict[str, Any]], parsed: list["Settings"]) -> None:
     # A scale on boxes and a scale on images are different things.
     comparable = defaultdict(list)
     for job, settings in zip(jobs, parsed, strict=True):
-        comparable[settings.victim.finds_boxes].append((job["settings"]["test"]["base"], settings.support))
+        comparable[settings.victim.task].append((job["settings"]["test"]["base"], settings.threat.support))
     for members in comparable.values():
         shared = shared_base([support for _, support in members])
         for base, _ in members:

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from patchsweep import layout, manifest
+from patchsweep.commands import JOBS
 from patchsweep.errors import InputError, some_of
-from patchsweep.files import make_folder, read_json, write_json
-from patchsweep.tasks import JOBS
+from patchsweep.runtime import layout, manifest
+from patchsweep.runtime.files import make_folder, read_json, write_json
 
 HYDRA_CONFIGS = ("config.yaml", "hydra.yaml", "overrides.yaml")
 HYDRA_SWEEP, HYDRA_LOG = "multirun.yaml", "patchsweep.log"
@@ -26,10 +26,7 @@ class RunFolder:
     jobs: list[dict[str, Any]]
     is_sweep: bool
     hydra_subfolder: str | None
-
-    @property
-    def _key(self) -> str:
-        return "hydra.sweep.dir" if self.is_sweep else "hydra.run.dir"
+    key: str  # The setting that names the folder, for messages.
 
     @property
     def _task(self) -> str:
@@ -64,12 +61,12 @@ class RunFolder:
             raise InputError(
                 f"{self.root} holds {some_of(sorted(os.path.relpath(path, self.root) for path in foreign))}, which "
                 "patchsweep has no record of writing, or which changed since. A run writes files of those names: "
-                f"set {self._key} to another folder, or move them away."
+                f"set {self.key} to another folder, or move them away."
             )
 
     def take(self, plan: dict[str, Any]) -> None:
         """Clear the earlier run first, so that nothing of it passes for this one's, even after a kill."""
-        make_folder(self.root, self._key)
+        make_folder(self.root, self.key)
         for folder, names in self._replaced.items():
             manifest.remove(folder, names)
             if self._task in JOBS:
@@ -83,7 +80,7 @@ class RunFolder:
                 write_json(draft / layout.PLAN, plan)
         manifest.reserve(self.root, [HYDRA_SWEEP] * self.is_sweep)
         for folder in self._folders:
-            make_folder(folder, self._key)
+            make_folder(folder, self.key)
             manifest.reserve(folder, [*self._hydra_configs, HYDRA_LOG])
 
     @property
@@ -91,7 +88,7 @@ class RunFolder:
         return [f"{self.hydra_subfolder}/{name}" for name in HYDRA_CONFIGS] if self.hydra_subfolder else []
 
     def _check_holds_no_other_run(self) -> None:
-        advice = f"Set {self._key} to another folder."
+        advice = f"Set {self.key} to another folder."
         if self._earlier is None and layout.is_our_json(self.root / layout.STATUS):
             raise InputError(f"{self.root} is a job of another sweep. {advice}")
         if nested := [f for f in self._folders if f != self.root and layout.is_our_json(f / layout.PLAN)]:
@@ -114,11 +111,11 @@ class RunFolder:
             for group, key in INPUT_FILES:
                 path = _resolved(settings[group].get(key))
                 if path in replaced or (path.parent in written and self._is_job_file(path.name, settings)):
-                    raise InputError(f"The run would replace its own input {path}. Set {self._key} to another folder.")
+                    raise InputError(f"The run would replace its own input {path}. Set {self.key} to another folder.")
             for group, key in INPUT_FOLDERS:
                 if (root := settings[group].get(key)) and _resolved(root) in emptied:
                     raise InputError(
-                        f"The run would write among the images of {group}.{key}. Set {self._key} elsewhere."
+                        f"The run would write among the images of {group}.{key}. Set {self.key} elsewhere."
                     )
 
     def _is_job_file(self, name: str, settings: dict[str, Any]) -> bool:

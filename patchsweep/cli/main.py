@@ -15,9 +15,9 @@ from patchsweep.cli.arguments import OVERRIDE, for_hydra
 from patchsweep.cli.checks import check_job_count
 from patchsweep.cli.planning import BAD_INPUT, Plan, Planner, refuse
 from patchsweep.cli.user_configs import with_user_configs
+from patchsweep.commands import JOBS
 from patchsweep.errors import first_line
-from patchsweep.progress import escape_unprintable
-from patchsweep.tasks import JOBS
+from patchsweep.runtime.progress import escape_unprintable
 
 EXIT_FAILED_JOB, EXIT_INTERRUPTED = 1, 130
 GOES_ON = "The same command goes on from the store and its checkpoints."
@@ -83,9 +83,9 @@ def _run() -> bool:
 
 def _finish(plan: Plan) -> bool:
     """Write the report, and say whether this command did all its work."""
+    from patchsweep.commands.dashboard import DashboardTask
+    from patchsweep.commands.report import ReportTask, publish
     from patchsweep.report.sweep import read_sweeps
-    from patchsweep.tasks.dashboard import DashboardTask
-    from patchsweep.tasks.report import ReportTask, publish
 
     if (name := plan.config["task"]) == "dashboard":
         return DashboardTask.of(plan.config).run()

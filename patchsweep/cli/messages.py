@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from hydra.errors import MissingConfigException, OverrideParseException
-from omegaconf import OmegaConf
 
 from patchsweep.cli.user_configs import SHIPPED
+from patchsweep.conf import option
 from patchsweep.errors import first_line, suggestion
 
 UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
@@ -22,9 +21,9 @@ def explain(error: Exception) -> str:
         extra = "ray" if match[1] == "ray" else "slurm"
         return f"This launcher needs an optional extra. In the clone, run: pip install '.[{extra}]'"
     if isinstance(error, MissingConfigException) and (match := UNKNOWN_OPTION.search(text)):
-        group, option = match.groups()
+        group, chosen = match.groups()
         own = {"victim": " Any timm model goes in victim.name=.", "target": " Any class goes in target.classes=."}
-        return f"There is no {group}={option}. Choose from {', '.join(error.options or [])}.{own.get(group, '')}"
+        return f"There is no {group}={chosen}. Choose from {', '.join(error.options or [])}.{own.get(group, '')}"
     if match := UNKNOWN_KEY.search(text):
         key, owners = match[1], _owners()
         if (SHIPPED / key).is_dir():
@@ -48,16 +47,10 @@ def _owners() -> dict[str, list[str]]:
     owners: dict[str, list[str]] = {}
     for path in sorted(SHIPPED.rglob("*.yaml")):
         group = path.parent.name if path.parent != SHIPPED else ""
-        if group not in ("experiment", "launcher"):
-            for key in _keys(_with_parents(path), "" if group == "task" else group):
+        if group not in ("experiment", "launcher", "size"):
+            for key in _keys(option(path), "" if group == "task" else group):
                 owners.setdefault(key, []).append(f"{group}={path.stem}")
     return owners
-
-
-def _with_parents(path: Path) -> Any:
-    own: Any = OmegaConf.to_container(OmegaConf.load(path))
-    names = [name for name in own.pop("defaults", []) if isinstance(name, str) and name != "_self_"]
-    return OmegaConf.to_container(OmegaConf.merge(*(_with_parents(path.with_stem(name)) for name in names), own))
 
 
 def _keys(node: Any, prefix: str) -> Iterator[str]:

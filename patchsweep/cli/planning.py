@@ -20,14 +20,14 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from patchsweep import layout
 from patchsweep.cli import checks
 from patchsweep.cli.folders import RunFolder
 from patchsweep.cli.launchers import Launcher, launcher_for
 from patchsweep.cli.messages import explain
+from patchsweep.commands import READERS
 from patchsweep.errors import InputError
-from patchsweep.progress import progress_bar
-from patchsweep.tasks import READERS
+from patchsweep.runtime import layout
+from patchsweep.runtime.progress import progress_bar
 
 log = logging.getLogger(__name__)
 BAD_INPUT = (InputError, HydraException, OmegaConfBaseException)
@@ -110,7 +110,7 @@ def _planned(hydra: DictConfig, mode: str, preset: list[str]) -> Plan:
     checks.check_search_path(hydra.searchpath)
     if jobs[0]["settings"]["task"] in READERS:
         hydra.output_subdir = None  # In a run's folder, that holds the run's own settings.
-    run_folder = RunFolder(folder, jobs, is_sweep, hydra.output_subdir)
+    run_folder = RunFolder(folder, jobs, is_sweep, hydra.output_subdir, f"hydra.{mode}.dir")
     run_folder.check()
     for job, parts in zip(jobs, checks.checked_parts(jobs, launcher), strict=True):
         job["parts"] = parts if is_sweep else []

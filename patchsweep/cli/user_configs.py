@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from patchsweep.errors import InputError, first_line
-from patchsweep.files import read_text
+from patchsweep.runtime.files import read_text
 
 SHIPPED = Path(str(files("patchsweep.conf")))
 MOST_BYTES = 1_000_000

@@ -15,18 +15,18 @@ from hydra.conf import HydraConf
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from patchsweep import layout
-from patchsweep.devices import use_threads, with_smaller_batches_if_needed
+from patchsweep.commands import checked_job
+from patchsweep.commands.job import Status, clear_results, run_job
+from patchsweep.commands.parts import join_parts
+from patchsweep.commands.settings import Settings
 from patchsweep.errors import InputError
-from patchsweep.files import read_json
-from patchsweep.progress import escape_unprintable
-from patchsweep.quiet import quieten_libraries
 from patchsweep.report.sweep import read_job
 from patchsweep.report.tracking import LoggerSettings, log_job
-from patchsweep.tasks import checked_job
-from patchsweep.tasks.job import Status, clear_results, run_job
-from patchsweep.tasks.parts import join_parts
-from patchsweep.tasks.settings import Settings
+from patchsweep.runtime import layout
+from patchsweep.runtime.devices import use_threads, with_smaller_batches_if_needed
+from patchsweep.runtime.files import read_json
+from patchsweep.runtime.progress import escape_unprintable
+from patchsweep.runtime.quiet import quieten_libraries
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def run_planned(runtime: HydraConf) -> None:
 
         def attempt() -> None:
             job: Any = checked_job(planned["settings"])
-            (job.limited_to(planned["parts"][part]) if planned["parts"] else job).run(folder)
+            job.run(folder, *planned["parts"][part : part + 1])
 
         with_smaller_batches_if_needed(attempt)
 

@@ -9,8 +9,8 @@ from patchsweep.data.listing import ClassLookup
 from patchsweep.data.source import DataSource
 from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError, first_line
-from patchsweep.files import make_folder, unpack_once
-from patchsweep.progress import progress_bar
+from patchsweep.runtime.files import make_folder, unpack_once
+from patchsweep.runtime.progress import progress_bar
 
 UNPACKED = "cifar10"
 

@@ -11,7 +11,7 @@ from patchsweep.data.parts import Part
 from patchsweep.data.source import DataSource
 from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError, first_line, some_of
-from patchsweep.files import make_folder, unpack_once
+from patchsweep.runtime.files import make_folder, unpack_once
 
 KAGGLE_SOLUTION = "LOC_val_solution.csv"
 KAGGLE_IMAGES = ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC", "CLS-LOC")

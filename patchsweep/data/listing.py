@@ -11,8 +11,8 @@ from patchsweep.data.example import Example, decoding_threads
 from patchsweep.data.masks import find_masks
 from patchsweep.data.walk import BROKEN_LINK, find_pictures
 from patchsweep.errors import InputError, some_of
-from patchsweep.hashing import digest
-from patchsweep.progress import progress_bar
+from patchsweep.runtime.hashing import digest
+from patchsweep.runtime.progress import progress_bar
 
 ClassLookup = Callable[[str], int]
 # A task for each file would cost as much as decoding a small one.

@@ -14,7 +14,7 @@ from patchsweep.data.listing import ClassLookup, Listing
 from patchsweep.data.source import DataSource
 from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError
-from patchsweep.hashing import digest, random_stream
+from patchsweep.runtime.hashing import digest, random_stream
 
 # The right view of the motorcycle is left out: it shows the same scene as the left.
 PHOTOGRAPHS = {

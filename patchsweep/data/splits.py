@@ -29,6 +29,10 @@ class Splits:
         train, validation, test = ([example.kept_if_sized(size) for example in part] for part in parts)
         return Splits(train, validation, test, self.notes)
 
+    def without_test(self) -> "Splits":
+        """Return what a defense may be fitted on."""
+        return replace(self, test=[])
+
     def tested_on(self, most: int | None, known: Set[str], *, near_copies: bool = True) -> "Splits":
         """Keep up to `most` test images, and none of a photograph that `known_images` lists."""
         seen = known_photographs(self.test, {mark for mark in known if near_copies or len(mark) == SHORT_DIGEST})

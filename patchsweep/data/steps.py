@@ -11,7 +11,7 @@ from pytorch_lightning import LightningDataModule
 from torch import Tensor
 
 from patchsweep.data.example import Example
-from patchsweep.hashing import random_stream
+from patchsweep.runtime.hashing import random_stream
 
 # Enough images to keep the decoding threads busy, and few enough to keep memory flat.
 DECODED_TOGETHER = 32

@@ -5,9 +5,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from patchsweep import layout
 from patchsweep.data.decode import is_picture
 from patchsweep.errors import InputError
+from patchsweep.runtime import layout
 
 SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}
 BROKEN_LINK = "a link that leads nowhere"

@@ -11,13 +11,15 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.files import write_tensors
-from patchsweep.hashing import random_stream
-from patchsweep.progress import progress_bar
-from patchsweep.store import Entry, locked
+from patchsweep.runtime.devices import seeded
+from patchsweep.runtime.files import write_tensors
+from patchsweep.runtime.hashing import random_stream
+from patchsweep.runtime.settings import Runtime
+from patchsweep.runtime.store import Entry, locked
+from patchsweep.runtime.training import Progress, train
 
 log = logging.getLogger(__name__)
+
 WEIGHTS = "autoencoder.safetensors"
 
 
@@ -34,35 +36,31 @@ class AutoencoderTraining(LightningModule):
     def training_step(self, step: int) -> Tensor:
         if not (loss := self.loss(step)).isfinite():
             raise FloatingPointError(f"The autoencoder's loss is not finite at step {step}; nothing was stored.")
-        self._bar.update()
         return loss
 
-    def learn(self, bench: Workbench) -> None:
-        # The networks are so small that a CPU is quick, and then every machine fits the same one.
-        trainer = bench.trainer.model_copy(update={"accelerator": "cpu", "precision": "32-true", "devices": 1}).build(
-            []
-        )
-        steps: Any = range(self.steps)
-        with progress_bar("Fitting the autoencoder", self.steps, "step", show=bench.trainer.enable_progress_bar) as bar:
-            self._bar = bar
-            trainer.fit(self, DataLoader(steps, batch_size=None))
 
-
-def stored_autoencoder(
-    bench: Workbench,
-    recipe: dict[str, Any],
-    build: Callable[[], nn.Module],
-    training: Callable[[nn.Module, np.random.Generator], AutoencoderTraining],
-) -> nn.Module:
-    """Read back from the store, so that a first run and a repeat agree."""
-    entry, random = Entry(bench.store, "autoencoders", recipe | {"seed": bench.seed}), random_stream(bench.seed, "ae")
-    with torch.random.fork_rng(devices=[]), locked([entry]):
-        torch.default_generator.manual_seed(int(random.integers(2**63)))
-        network, is_stored = build(), entry.is_intact()
-        log.info("Autoencoder: %s", "from the store" if is_stored else "to fit")
+def stored_weights(
+    recipe: dict[str, Any], build: Callable[[np.random.Generator], AutoencoderTraining], runtime: Runtime
+) -> dict[str, Tensor]:
+    """Return the weights as the store has them, so that a first run and a repeat agree."""
+    entry = Entry(runtime.store, "autoencoders", recipe | {"seed": runtime.seed})
+    with locked([entry]):
+        log.info("Autoencoder: %s", "from the store" if (is_stored := entry.is_intact()) else "to fit")
         if not is_stored:
-            training(network, random).learn(bench)
+            random = random_stream(runtime.seed, "ae")
+            with seeded(int(random.integers(2**63))):
+                training = build(random)
+                steps: Any = range(training.steps)
+                with runtime.progress("Fitting the autoencoder", len(steps), "step") as bar:
+                    loader, progress = DataLoader(steps, batch_size=None), Progress(bar, lambda _: 1)
+                    train(training, runtime.trainer.on_cpu(), loader, callbacks=[progress])
             with entry.writing() as folder:
-                write_tensors(folder / WEIGHTS, network.state_dict(), {})
-    network.load_state_dict(load_file(entry.folder / WEIGHTS))
+                write_tensors(folder / WEIGHTS, training.network.state_dict(), {})
+    return load_file(entry.folder / WEIGHTS)
+
+
+def with_weights(build: Callable[[], nn.Module], weights: dict[str, Tensor]) -> nn.Module:
+    with torch.device("meta"):
+        network = build()
+    network.load_state_dict(weights, assign=True)
     return network.eval().requires_grad_(False)

@@ -1,118 +1,239 @@
-"""What every defense offers the evaluator, the scanner and Python users."""
+"""What every defense offers. A `Defense` holds settings; fitted to a victim, it gives a `DefendedModel`."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
+import pandas as pd
+import torch
 from pydantic import Field
 from torch import Tensor
 
-from patchsweep.attacks.base import Workbench
+from patchsweep.data.example import Example, check_batch, load_batch
+from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError
-from patchsweep.schema import Many, Schema
-from patchsweep.victims.base import Answers
+from patchsweep.runtime import layout
+from patchsweep.runtime.devices import float32_arithmetic
+from patchsweep.runtime.fingerprints import code_fingerprint, is_shipped
+from patchsweep.runtime.hashing import digest, pixels_digest
+from patchsweep.runtime.settings import Runtime
+from patchsweep.schema import Many, Option, qualified_name
+from patchsweep.tasks import TASKS
+from patchsweep.tasks.base import Predictions
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
+from patchsweep.victims.record import write_with_victim
 
-NOT_RUN = -1
 T = TypeVar("T")
-# The setting that trades recovery against lost predictions: one value, or the candidates, the usual one first.
-Dial = Annotated[Many[T], Field(min_length=1, max_length=64)]
+# A hyperparameter's one value, or the values to tune it over, with the usual one first.
+Candidates = Annotated[Many[T], Field(min_length=1, max_length=64)]
 PatchSize = Annotated[int, Field(ge=1)] | None
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """One value per image, on the CPU. The optional fields are those of a defense that detects attacks."""
+class DefenseOutput:
+    """One value per image, on the CPU. The fields from `score` on are those of a defense that detects attacks."""
 
-    prediction: Answers  # The victim's own class, or boxes.
-    recovered: Answers  # The defended ones.
+    recovered: Predictions  # With the defense in place.
+    prediction: Predictions | None = None  # The victim's own.
+    by_value: Sequence[Predictions] = ()  # `recovered` at each value of the hyperparameter that was asked for.
     score: Tensor | None = None
     flagged: Tensor | None = None
-    if_flagged: Answers | None = None  # What recovery gives, or a scalar NOT_RUN.
-    passes: Tensor | None = None  # Of the victim, that recovery took.
+    if_flagged: Sequence[Tensor | None] | None = None  # What recovery gives, where it was run.
+    passes: Sequence[int | None] | None = None  # The victim's forward passes that recovery took.
     mask: Tensor | None = None  # (N, H, W): the pixels that recovery replaced.
-    by_dial: Sequence[Answers] | None = None  # The defended answers at each of the dial's candidates.
 
 
-class Guard(ABC):
-    """A defense that stands ready before its victim."""
+@dataclass(frozen=True)
+class DefenseState:
+    """What a defense learned from its fit: weights, JSON-like facts, and any training curves."""
 
-    @abstractmethod
-    def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
-        """`recover_all` also gives what a trade-off curve needs: `if_flagged` for every image, or `by_dial`."""
-
-    def defend(self, images: Tensor) -> Answers:
-        """The defended answers, by no more work than a deployed defense does. This is what is timed."""
-        return self.judge(images).recovered
-
-    def screen(self, views: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the scores and the flags of crops that together cover one picture, for a defense that flags."""
-        verdict = self.judge(views)
-        assert verdict.score is not None and verdict.flagged is not None
-        return verdict.score, verdict.flagged
-
-    def answers(self, images: Tensor, values: Sequence[float]) -> list[Answers]:
-        """The defended answers at each of these values of the dial, for a defense that has one."""
-        raise NotImplementedError
-
-    def turn(self, value: float) -> None:
-        """Operate at this value of the dial from now on."""
-        raise NotImplementedError
-
-    def certify(self, images: Tensor) -> Tensor | None:
-        """Whether each image's defended answer provably withstands any patch within the defense's bound."""
-        return None
-
-    def stages(self, image: Tensor) -> dict[str, Tensor]:
-        """What the defense makes of one (3, H, W) image, step by step, for the report."""
-        return {}
-
-    def export(self, folder: Path) -> None:  # noqa: B027 (a defense that fits nothing has nothing to write)
-        """Write what was fitted."""
-
-    def describe(self) -> dict[str, Any]:
-        """Facts for the report. `threshold` is the score above which an image is flagged."""
-        return {}
-
-    def review(self) -> list[str]:
-        """Warnings for the terminal and the report."""
-        return []
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    epochs: pd.DataFrame | None = None
 
 
-class Defense(Schema):
+class Defense(Option, ABC):
     """The `defense` group."""
 
-    on_classifiers: ClassVar[bool] = True
-    on_detectors: ClassVar[bool] = True
-    dial: ClassVar[str | None] = None  # The name of its field of the type Dial.
-
-    name: str
+    tasks: ClassVar[tuple[str, ...]] = tuple(TASKS)
+    # The name of its field of the type Candidates, which trades recovered predictions against lost ones.
+    hyperparameter: ClassVar[str | None] = None
 
     @property
     def candidates(self) -> tuple[float, ...]:
-        """The dial's values. Of several, task=evaluate chooses one on validation images; other tasks take the first."""
-        return tuple(dict.fromkeys(getattr(self, self.dial))) if self.dial else ()
+        """The hyperparameter's values. An evaluation chooses one on validation images; otherwise the first holds."""
+        return tuple(dict.fromkeys(getattr(self, self.hyperparameter))) if self.hyperparameter else ()
 
     @property
     def is_fitted(self) -> bool:
-        """Whether it learns from the job's training images."""
+        """Whether it learns from the training images."""
         return False
 
     def known_images(self) -> set[str]:
-        """Return the marks of the photographs that a ready-made defense was fitted on."""
+        """Return the hashes of the photographs that a ready-made defense was fitted on."""
         return set()
 
-    def check(self, bench: Workbench) -> None:
+    def check(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> None:
         """Raise InputError, before any job starts, if the defense does not suit the victim or the images."""
 
+    def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
+        """Return all that `wrap` needs besides the settings. `splits` holds no test image."""
+        return DefenseState()
+
     @abstractmethod
-    def guard(self, bench: Workbench) -> Guard:
-        """Fit whatever the store lacks."""
+    def wrap(self, victim: Victim, state: DefenseState) -> "DefendedModel": ...
+
+    def fit(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> "DefendedModel":
+        return self.wrap(victim, self.learn(victim, threat, splits, runtime))
 
 
-def patch_side(given: int | None, bench: Workbench) -> int:
-    """`defense.patch_size`, for a defense that has to know how large a patch can be."""
-    if given and given > min(bench.victim.image_size):
-        raise InputError(f"defense.patch_size={given} exceeds the image's side of {min(bench.victim.image_size)} px.")
-    return given or bench.patch_bound
+class DefendedModel:
+    """A victim behind a fitted defense. It never changes: `at` gives a copy for another hyperparameter value."""
+
+    # Whether `run` gives the victim's own predictions as a by-product.
+    gives_undefended: ClassVar[bool] = False
+    file_name: ClassVar[str] = layout.DEFENSE
+
+    def __init__(self, defense: Any, victim: Victim, state: DefenseState) -> None:
+        self.defense, self.victim, self.state = defense, victim, state
+        self.values: Sequence[Any] = defense.candidates or (None,)
+        self._value = self.values[0]
+
+    @property
+    def value(self) -> Any:
+        """The hyperparameter's value in use."""
+        return self._value
+
+    @property
+    def threshold(self) -> float | None:
+        """The score above which an image is flagged, for a defense that detects attacks."""
+        return None
+
+    def at(self, value: float) -> Self:
+        other = copy.copy(self)
+        other._value = value
+        return other
+
+    @property
+    def tuned_defense(self) -> Defense:
+        """The settings, with the value in use as the hyperparameter's only one."""
+        key = self.defense.hyperparameter
+        return self.defense.model_copy(update={key: (self.value,)}) if key else self.defense
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.fit_fingerprint, self.value)
+
+    @cached_property
+    def fit_fingerprint(self) -> str:
+        """A digest of all that shapes the predictions, except the hyperparameter."""
+        settings = self.defense.model_dump(mode="json", exclude={"name", "path", str(self.defense.hyperparameter)})
+        weights = {name: pixels_digest(tensor) for name, tensor in self.state.tensors.items()}
+        code = qualified_name(self.defense) if is_shipped(self.defense) else code_fingerprint(type(self.defense))
+        return digest(code, settings, weights, self.state.facts, self.victim.fingerprint, self.behaviour())
+
+    def behaviour(self) -> Any:
+        """Return, as JSON-like values, whatever else shapes the predictions."""
+        return None if is_shipped(self.defense) else code_fingerprint(vars(self.defense) | {"name": None})
+
+    def __call__(self, images: Tensor) -> DefenseOutput:
+        """Defend (N, 3, H, W) floats in [0, 1] of the victim's size, on the device that they are on."""
+        check_batch(images)
+        if images.shape[2:] != (size := self.victim.image_size):
+            raise InputError(
+                f"The defense was fitted for images of {size[0]} × {size[1]} px, and these have "
+                f"{images.shape[2]} × {images.shape[3]}. Its `read` resizes and crops image files as the fit did."
+            )
+        # Even a move to the same device visits every layer, which costs as much as Saliuitl's detector.
+        if self.victim.device != images.device:
+            self.victim.to(images.device)
+        with float32_arithmetic():
+            output = self.run(images := images.detach().float())
+            return output if self.gives_undefended else replace(output, prediction=self.victim.predict(images))
+
+    def predict(self, images: Tensor) -> Predictions:
+        """Return the defended predictions, by no more work than a deployed defense does."""
+        return self.run(images).recovered
+
+    def run(self, images: Tensor, *, all_values: bool = False) -> DefenseOutput:
+        """`all_values` asks for every candidate of the hyperparameter, as tuning and a trade-off curve need."""
+        values = self.values if all_values else (self.value,)
+        by_value = self.predict_batch(images, values)
+        return DefenseOutput(by_value[values.index(self.value)], by_value=by_value)
+
+    def predict_batch(self, images: Tensor, values: Sequence[Any]) -> list[Predictions]:
+        rows = [self.predict_at(image, values) for image in images]
+        return [self.victim.task.collate(column) for column in zip(*rows, strict=True)]
+
+    def predict_at(self, image: Tensor, values: Sequence[Any]) -> list[Tensor]:
+        """Return one (3, H, W) image's prediction at each value, sharing what work can be shared between them."""
+        raise NotImplementedError
+
+    def purify(self, images: Tensor) -> Tensor:
+        """Return the images that the victim gets to see, for a defense that changes pixels."""
+        return images
+
+    def differentiable(self, images: Tensor) -> Any:
+        """Return the victim's outputs for an attack to follow. The gradient passes straight through `purify`."""
+        with torch.no_grad(), float32_arithmetic():
+            change = self.purify(images.detach()) - images
+        return self.victim(images + change)
+
+    def screen(self, views: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the scores and the flags of crops that together cover one picture, for a defense that flags."""
+        output = self.run(views)
+        assert output.score is not None and output.flagged is not None
+        return output.score, output.flagged
+
+    def can_certify(self, threat: ThreatModel) -> bool:
+        return False
+
+    def certify(self, images: Tensor) -> Tensor:
+        """Return whether each image's prediction provably withstands any patch within the defense's bound."""
+        raise NotImplementedError
+
+    def stages(self, image: Tensor) -> dict[str, Tensor]:
+        """Return what the defense makes of one (3, H, W) image, step by step, for the report."""
+        if type(self).purify is DefendedModel.purify:
+            return {}
+        [purified] = self.purify(image[None])
+        return {"input": image, "mask": (purified != image).any(dim=0), "filled": purified}
+
+    def read(self, *files: str | PathLike[str]) -> Tensor:
+        """Return image files as a batch, prepared as for the victim in a sweep."""
+        examples = [Example(Path(file).expanduser(), "", "").kept_if_sized(self.victim.image_size) for file in files]
+        return load_batch(examples, self.victim.preprocessing).contiguous()
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the file that `patchsweep.load_defense` and defense=saved read. It holds no path of the user's."""
+        settings = self.tuned_defense.model_dump(mode="json") | {"_target_": qualified_name(self.defense)}
+        about = {"defense": settings, "facts": self.state.facts}
+        write_with_victim(Path(path).expanduser(), self.state.tensors, about, self.victim)
+
+    def export(self, folder: Path) -> None:
+        self.save(folder / self.file_name)
+        if self.state.epochs is not None:
+            self.state.epochs.to_parquet(folder / layout.EPOCHS)
+
+    def describe(self) -> dict[str, Any]:
+        """Return facts for the report."""
+        if not (key := self.defense.hyperparameter):
+            return {"summary": ""}
+        facts = {"dial": {"key": key, "values": self.values, "value": self.value}}
+        return facts | {"summary": f"It runs with defense.{key}={self.value:g}."}
+
+    def warnings(self, threat: ThreatModel) -> list[str]:
+        return []
+
+
+def patch_side(given: int | None, victim: Victim, threat: ThreatModel) -> int:
+    """Return `defense.patch_size`, for a defense that has to know how large a patch can be."""
+    if given and given > min(victim.image_size):
+        raise InputError(f"defense.patch_size={given} exceeds the image's side of {min(victim.image_size)} px.")
+    return given or threat.patch_bound

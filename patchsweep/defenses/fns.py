@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.defenses.base import Defense, Dial
-from patchsweep.defenses.dialled import DialledGuard
+from patchsweep.data.splits import Splits
+from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState
 from patchsweep.errors import InputError
+from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Many
+from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
 from patchsweep.victims.darknet.layers import Convolution, Head, MaxPool, Shortcut
 from patchsweep.victims.darknet.network import Darknet
-from patchsweep.victims.layers import Splice
+from patchsweep.victims.layers import FeatureEditor
 
 Variant = Literal["clip", "exponential", "gaussian"]
 # The classes of timm's, torchvision's and transformers' residual blocks.
@@ -25,21 +26,21 @@ BEFORE_PREDICTION = 1.1
 
 
 class Fns(Defense):
-    dial = "limit"
+    hyperparameter = "limit"
 
-    limit: Dial[PositiveFloat]
+    limit: Candidates[PositiveFloat]
     variant: Variant
     decay: Annotated[float, Field(ge=1)]
     layers: Many[str]
 
-    def check(self, bench: Workbench) -> None:
-        self.guard(bench)
+    def check(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> None:
+        self.wrap(victim, DefenseState())
 
-    def guard(self, bench: Workbench) -> "FnsGuard":
-        return FnsGuard(self, bench.victim)
+    def wrap(self, victim: Victim, state: DefenseState) -> "FnsModel":
+        return FnsModel(self, victim, state)
 
 
-def suppress(features: Tensor, limit: Tensor | float, variant: Variant, decay: float) -> Tensor:
+def suppress_norms(features: Tensor, limit: Tensor | float, variant: Variant, decay: float) -> Tensor:
     """A vector over `limit` times its image's mean norm keeps its direction, and falls to that length or less."""
     norms = torch.linalg.vector_norm(features, dim=1, keepdim=True)
     ceiling = limit * norms.mean(dim=(2, 3), keepdim=True)
@@ -65,23 +66,29 @@ def usual_places(victim: Victim) -> dict[str, float]:
     return {f"layers.{index}": factor for index, factor in factors.items()}
 
 
-class FnsGuard(DialledGuard):
-    def __init__(self, settings: Fns, victim: Victim) -> None:
-        super().__init__(settings, victim, depends_on=())
-        places = dict.fromkeys(settings.layers, 1.0) or usual_places(victim)
+class FnsModel(DefendedModel):
+    def __init__(self, defense: Fns, victim: Victim, state: DefenseState) -> None:
+        super().__init__(defense, victim, state)
+        places = dict.fromkeys(defense.layers, 1.0) or usual_places(victim)
         if not places:
             raise InputError(
                 f"FNS follows residual blocks, and {victim.name} has none that it knows. Name layers with "
                 "(N, C, H, W) outputs, as in 'defense.layers=[stages.0,stages.1]', or choose another defense."
             )
-        self.settings, self.factors = settings, list(places.values())
-        self.splice = Splice(victim, list(places), "defense.layers")
+        self.factors = list(places.values())
+        self.editor = FeatureEditor(victim, list(places), "defense.layers")
 
-    def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
-        answers: list[Tensor] = []
-        for limits in image.new_tensor(values).view(-1, 1, 1, 1).split(self.victim.copies_together):
-            answers.extend(self.splice.predict(image.expand(len(limits), -1, -1, -1), partial(self._edited, limits)))
-        return answers
+    def predict_at(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
+        predictions: list[Tensor] = []
+        for limits in image.new_tensor(values).view(-1, 1, 1, 1).split(self.victim.copies_per_batch):
+            predictions.extend(
+                self.editor.predict(image.expand(len(limits), -1, -1, -1), partial(self._edited, limits))
+            )
+        return predictions
 
-    def _edited(self, limits: Tensor, position: int, features: Tensor) -> Tensor:
-        return suppress(features, limits * self.factors[position], self.settings.variant, self.settings.decay)
+    def differentiable(self, images: Tensor) -> Any:
+        """The suppression has a gradient of its own."""
+        return self.editor.outputs(images, partial(self._edited, self.value), self.victim)
+
+    def _edited(self, limits: Tensor | float, position: int, features: Tensor) -> Tensor:
+        return suppress_norms(features, limits * self.factors[position], self.defense.variant, self.defense.decay)

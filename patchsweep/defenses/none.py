@@ -1,21 +1,39 @@
 """The victim on its own."""
 
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
 from torch import Tensor
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.defenses.base import Defense, Guard, Verdict
+from patchsweep.defenses.base import DefendedModel, Defense, DefenseOutput, DefenseState
+from patchsweep.tasks.base import Predictions
 from patchsweep.victims.base import Victim
 
 
-class Undefended(Guard):
-    def __init__(self, victim: Victim) -> None:
-        self.victim = victim
-
-    def judge(self, images: Tensor, *, recover_all: bool = False) -> Verdict:
-        prediction = self.victim.predict(images)
-        return Verdict(prediction, prediction)
-
-
 class NoDefense(Defense):
-    def guard(self, bench: Workbench) -> Guard:
-        return Undefended(bench.victim)
+    def wrap(self, victim: Victim, state: DefenseState) -> DefendedModel:
+        return Undefended(victim)
+
+
+class Undefended(DefendedModel):
+    gives_undefended = True
+
+    def __init__(self, victim: Victim, predict: Callable[[Tensor], Predictions] | None = None) -> None:
+        """`predict` is a quicker way to the victim's own predictions."""
+        super().__init__(NoDefense.parse({}), victim, DefenseState())
+        self._predict = predict or victim.predict
+
+    @property
+    def fingerprint(self) -> str:
+        return self.victim.fingerprint
+
+    def run(self, images: Tensor, *, all_values: bool = False) -> DefenseOutput:
+        predictions = self._predict(images)
+        return DefenseOutput(predictions, predictions, [predictions])
+
+    def differentiable(self, images: Tensor) -> Any:
+        return self.victim(images)
+
+    def export(self, folder: Path) -> None:
+        """There is nothing to keep."""

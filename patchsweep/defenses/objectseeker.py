@@ -10,10 +10,8 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torchvision.ops import box_area
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.defenses.base import Defense, Dial
-from patchsweep.defenses.dialled import DialledGuard
-from patchsweep.geometry.boxes import CLASS, CORNERS, SCORE
+from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState
+from patchsweep.transforms.boxes import CLASS, CORNERS, SCORE
 from patchsweep.victims.base import Victim
 from patchsweep.victims.object_detector import ObjectDetector
 
@@ -21,15 +19,15 @@ CLUSTERING_IOA = 0.9
 
 
 class ObjectSeeker(Defense):
-    on_classifiers = False
-    dial = "margin"
+    tasks = ("detection",)
+    hyperparameter = "margin"
 
-    margin: Dial[Annotated[float, Field(ge=0, lt=1)]]
+    margin: Candidates[Annotated[float, Field(ge=0, lt=1)]]
     lines: Annotated[int, Field(ge=0, le=100)]
     fragment_ioa: Annotated[float, Field(gt=0, le=1)]
 
-    def guard(self, bench: Workbench) -> "ObjectSeekerGuard":
-        return ObjectSeekerGuard(self, bench.victim)
+    def wrap(self, victim: Victim, state: DefenseState) -> "ObjectSeekerModel":
+        return ObjectSeekerModel(self, victim, state)
 
 
 def halves(image_size: Sequence[int], lines: int) -> Iterator[tuple[slice, slice]]:
@@ -58,18 +56,16 @@ def with_new_boxes(base: Tensor, masked: Tensor, fragment_ioa: float) -> Tensor:
     return torch.cat([base, *enclosing])
 
 
-class ObjectSeekerGuard(DialledGuard):
-    def __init__(self, settings: ObjectSeeker, victim: Victim) -> None:
-        super().__init__(settings, victim, depends_on=())
-        assert isinstance(victim, ObjectDetector)
-        self.settings, self.usual = settings, victim.decision.confidence
+class ObjectSeekerModel(DefendedModel):
+    victim: ObjectDetector
 
-    def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
+    def predict_at(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
         [base] = self.victim.predict(image[None])
-        copies = (_blackened(image, *half) for half in halves(self.victim.image_size, self.settings.lines))
+        copies = (_blackened(image, *half) for half in halves(self.victim.image_size, self.defense.lines))
         masked = torch.cat([base[:0], *self.victim.predict_each(copies)])
-        confident = (masked[masked[:, SCORE] > self.usual + margin * (1 - self.usual)] for margin in values)
-        return [with_new_boxes(base, boxes, self.settings.fragment_ioa) for boxes in confident]
+        usual = self.victim.thresholds.confidence
+        confident = (masked[masked[:, SCORE] > usual + margin * (1 - usual)] for margin in values)
+        return [with_new_boxes(base, boxes, self.defense.fragment_ioa) for boxes in confident]
 
 
 def _blackened(image: Tensor, rows: slice, columns: slice) -> Tensor:

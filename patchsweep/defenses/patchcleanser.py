@@ -10,10 +10,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.defenses.base import Defense, Dial, PatchSize, patch_side
-from patchsweep.defenses.dialled import DialledGuard
+from patchsweep.data.splits import Splits
+from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState, PatchSize, patch_side
 from patchsweep.errors import InputError
+from patchsweep.runtime.settings import Runtime
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
 
 # The first row or column and the one after the last, for each axis.
 Mask = tuple[tuple[int, int], tuple[int, int]]
@@ -22,19 +24,22 @@ Classify = Callable[[Sequence[tuple[Mask, ...]]], list[int]]
 
 
 class PatchCleanser(Defense):
-    on_detectors = False
-    dial = "masks"
+    tasks = ("classification",)
+    hyperparameter = "masks"
 
-    masks: Dial[Annotated[int, Field(ge=2, le=12)]]
+    masks: Candidates[Annotated[int, Field(ge=2, le=12)]]
     patch_size: PatchSize
     certify: bool
 
-    def check(self, bench: Workbench) -> None:
-        if (side := patch_side(self.patch_size, bench)) >= min(bench.victim.image_size):
+    def check(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> None:
+        if (side := patch_side(self.patch_size, victim, threat)) >= min(victim.image_size):
             raise InputError(f"A mask for patches of {side} px would span the image. Lower defense.patch_size.")
 
-    def guard(self, bench: Workbench) -> "PatchCleanserGuard":
-        return PatchCleanserGuard(self, bench)
+    def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
+        return DefenseState(facts={"bound": patch_side(self.patch_size, victim, threat)})
+
+    def wrap(self, victim: Victim, state: DefenseState) -> "PatchCleanserModel":
+        return PatchCleanserModel(self, victim, state)
 
 
 def covering_masks(image_size: Sequence[int], patch: int, per_axis: int) -> list[Mask]:
@@ -75,21 +80,21 @@ def _all_give(label: int, classify: Classify, maskings: Sequence[tuple[Mask, ...
     return all(set(classify(maskings[start : start + together])) == {label} for start in starts)
 
 
-class PatchCleanserGuard(DialledGuard):
-    def __init__(self, settings: PatchCleanser, bench: Workbench) -> None:
-        self.bound, self.attacks_bound = patch_side(settings.patch_size, bench), bench.patch_bound
-        super().__init__(settings, bench.victim, depends_on=(self.bound,))
-        # Patches that lie apart carry no guarantee, and a figure beside them would read as one.
-        self.certifies = settings.certify and bench.scenario in ("single", "triangle")
+class PatchCleanserModel(DefendedModel):
+    @property
+    def bound(self) -> int:
+        return self.state.facts["bound"]
 
-    def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
-        classify, together = self._classifier(image), self.victim.copies_together
+    def predict_at(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
+        classify, together = self._classifier(image), self.victim.copies_per_batch
         return [torch.tensor(double_masking(classify, self._masks(value), together)) for value in values]
 
-    def certify(self, images: Tensor) -> Tensor | None:
-        if not self.certifies:
-            return None
-        masks, together = self._masks(self.value), self.victim.copies_together
+    def can_certify(self, threat: ThreatModel) -> bool:
+        # Patches that lie apart carry no guarantee, and a figure beside them would read as one.
+        return self.defense.certify and threat.scenario in ("single", "triangle")
+
+    def certify(self, images: Tensor) -> Tensor:
+        masks, together = self._masks(self.value), self.victim.copies_per_batch
         return torch.tensor([is_certified(self._classifier(image), masks, together) for image in images])
 
     def _masks(self, per_axis: float) -> list[Mask]:
@@ -118,10 +123,10 @@ class PatchCleanserGuard(DialledGuard):
         summary = f"{facts['summary']} Its masks cover one patch of up to {self.bound} px."
         return facts | {"summary": summary, "patch_bound": self.bound}
 
-    def review(self) -> list[str]:
-        if not self.certifies or self.bound >= self.attacks_bound:
+    def warnings(self, threat: ThreatModel) -> list[str]:
+        if not self.can_certify(threat) or self.bound >= threat.patch_bound:
             return []
         return [
             f"The certificate holds for patches of up to {self.bound} px, "
-            f"so it says nothing of this attack's, which are taken to reach {self.attacks_bound} px."
+            f"so it says nothing of this attack's, which are taken to reach {threat.patch_bound} px."
         ]

@@ -12,12 +12,15 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.defenses.base import Defense, Dial, PatchSize, patch_side
-from patchsweep.defenses.dialled import DialledGuard
-from patchsweep.geometry.boxes import MATCHING_IOU, kept, suppressed
-from patchsweep.victims.layers import Splice
-from patchsweep.victims.tap import tap_of
+from patchsweep.data.splits import Splits
+from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState, PatchSize, patch_side
+from patchsweep.runtime.settings import Runtime
+from patchsweep.tasks import DETECTION
+from patchsweep.transforms.boxes import MATCHING_IOU, has_match, non_max_suppression
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
+from patchsweep.victims.features import feature_extractor
+from patchsweep.victims.layers import FeatureEditor
 
 MOST_OVERLAP = 0.3
 # The top row and the left column, in cells.
@@ -25,21 +28,24 @@ Window = tuple[int, int]
 
 
 class Themis(Defense):
-    dial = "beta"
+    hyperparameter = "beta"
 
-    beta: Dial[Annotated[float, Field(gt=0, le=1)]]
+    beta: Candidates[Annotated[float, Field(gt=0, le=1)]]
     theta: Annotated[float, Field(ge=0, lt=1)]
     patch_size: PatchSize
     area_factor: Annotated[float, Field(gt=0, le=1)]
     layer: str | None
     occlude: Literal["features", "input"]
 
-    def check(self, bench: Workbench) -> None:
-        patch_side(self.patch_size, bench)
-        tap_of(bench.victim, self.layer)
+    def check(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> None:
+        patch_side(self.patch_size, victim, threat)
+        feature_extractor(victim, self.layer)
 
-    def guard(self, bench: Workbench) -> "ThemisGuard":
-        return ThemisGuard(self, bench)
+    def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
+        return DefenseState(facts={"bound": math.sqrt(self.area_factor) * patch_side(self.patch_size, victim, threat)})
+
+    def wrap(self, victim: Victim, state: DefenseState) -> "ThemisModel":
+        return ThemisModel(self, victim, state)
 
 
 def dense_windows(feature_map: Tensor, side: int, beta: float, theta: float) -> list[Window]:
@@ -76,41 +82,42 @@ def voted(labels: Sequence[int], own: int) -> int:
     return lone[0] if len(lone) == 1 else max(counts, key=lambda label: (counts[label], label != own), default=own)
 
 
-class ThemisGuard(DialledGuard):
-    def __init__(self, settings: Themis, bench: Workbench) -> None:
-        self.bound = math.sqrt(settings.area_factor) * patch_side(settings.patch_size, bench)
-        super().__init__(settings, bench.victim, depends_on=(self.bound,))
-        self.settings, self.tap = settings, tap_of(bench.victim, settings.layer)
-        self.splice = Splice(bench.victim, [self.tap.layer], "defense.layer")
-        stride = round(self.victim.image_size[0] / self.tap.size[0])
-        self.side = min(max(1, int(self.bound // stride)), *self.tap.size)
+class ThemisModel(DefendedModel):
+    def __init__(self, defense: Themis, victim: Victim, state: DefenseState) -> None:
+        super().__init__(defense, victim, state)
+        self.bound, self.extractor = state.facts["bound"], feature_extractor(victim, defense.layer)
+        self.editor = FeatureEditor(victim, [self.extractor.layer], "defense.layer")
+        stride = round(self.victim.image_size[0] / self.extractor.size[0])
+        self.side = min(max(1, int(self.bound // stride)), *self.extractor.size)
 
-    def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
-        [own], [feature_map] = self.tap(image[None])
-        chosen = [merged(dense_windows(feature_map, self.side, b, self.settings.theta), self.side) for b in values]
+    def predict_at(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
+        [own], [feature_map] = self.extractor(image[None])
+        chosen = [merged(dense_windows(feature_map, self.side, b, self.defense.theta), self.side) for b in values]
         distinct = list(dict.fromkeys(chain(*chosen)))
         occluded = dict(zip(distinct, self._occluded(image, distinct), strict=True))
         return [self._combined(own, [occluded[window] for window in windows]) for windows in chosen]
 
     def _occluded(self, image: Tensor, windows: Sequence[Window]) -> list[Tensor]:
-        answers: list[Tensor] = []
-        for start in range(0, len(windows), step := self.victim.copies_together):
+        predictions: list[Tensor] = []
+        for start in range(0, len(windows), step := self.victim.copies_per_batch):
             batch = windows[start : start + step]
-            visible = image.new_ones(len(batch), 1, *self.tap.size)
+            visible = image.new_ones(len(batch), 1, *self.extractor.size)
             for cells, (row, column) in zip(visible, batch, strict=True):
                 cells[:, row : row + self.side, column : column + self.side] = 0
-            if self.settings.occlude == "input":
-                hidden = torch.stack([self.tap.seen_by(cells[0].cpu() == 0) for cells in visible]).to(image.device)
-                answers.extend(self.victim.predict(torch.where(hidden[:, None], self.victim.mean, image)))
+            if self.defense.occlude == "input":
+                hidden = torch.stack([self.extractor.receptive_field(cells[0].cpu() == 0) for cells in visible]).to(
+                    image.device
+                )
+                predictions.extend(self.victim.predict(torch.where(hidden[:, None], self.victim.mean, image)))
             else:
-                answers.extend(self.splice.predict(image.expand(len(batch), -1, -1, -1), partial(_times, visible)))
-        return answers
+                predictions.extend(self.editor.predict(image.expand(len(batch), -1, -1, -1), partial(_times, visible)))
+        return predictions
 
     def _combined(self, own: Tensor, occluded: Sequence[Tensor]) -> Tensor:
-        if not self.victim.finds_boxes:
+        if self.victim.task is not DETECTION:  # The paper votes on labels, and pools boxes.
             return torch.tensor(voted([int(label) for label in occluded], int(own)))
         found = torch.cat([own[:0], *occluded])
-        return torch.cat([own, suppressed(found[~kept(found, own)], MATCHING_IOU, class_blind=True)])
+        return torch.cat([own, non_max_suppression(found[~has_match(found, own)], MATCHING_IOU, class_blind=True)])
 
     def describe(self) -> dict[str, Any]:
         facts = super().describe()

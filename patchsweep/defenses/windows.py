@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from patchsweep.geometry.patch import to_bytes
+from patchsweep.transforms.patch import to_bytes
 
 
 def as_array(image: Tensor) -> np.ndarray:

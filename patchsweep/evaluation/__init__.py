@@ -1,1 +1,1 @@
-"""The test grid, per-image records and their statistics."""
+"""Testing an attack against a defended model, over the test grid."""

@@ -3,24 +3,18 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Annotated, Any, NamedTuple, Self
+from functools import reduce
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from patchsweep.errors import InputError
-from patchsweep.geometry.ranges import Location, RotationLimit, Scale, Shape, Support
 from patchsweep.schema import Many, Schema
+from patchsweep.tasks.base import Task
+from patchsweep.transforms.axes import AXES, SCALE, Axis, Cell
+from patchsweep.transforms.ranges import Location, RotationLimit, Scale, Shape, Support
 
 MOST_CELLS = 10_000
-
-
-class Cell(NamedTuple):
-    """The values that a cell fixes. `Cell()` fixes none, and is drawn as in training."""
-
-    rotation: float | None = None
-    scale: float | None = None
-    location: Location | None = None
 
 
 class Base(Schema):
@@ -66,37 +60,32 @@ class Grid(Schema):
     images: PositiveInt
     batch_size: Annotated[int, Field(gt=0, le=4096)] | None
     controls: bool
+    screen: bool = True
     timed: Annotated[int, Field(ge=0, le=1000)]
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
-        lengths = [len(axis) for axis in (self.rotation, self.scale, self.location) if axis]
+        lengths = [len(values) for values in self._lists()]
         if (count := math.prod(lengths) if self.joint else sum(lengths)) > MOST_CELLS:
             raise InputError(f"The test grid has {count:,} cells, over the limit of {MOST_CELLS:,}. Shorten its lists.")
         return self
 
+    def _lists(self) -> list[list[tuple[Axis, Any]]]:
+        # Adding zero turns -0.0, which would be a second name for 0.0, into that.
+        lists = ([(axis, v if axis.choices else v + 0.0) for v in getattr(self, axis.name)] for axis in AXES)
+        return [values for values in lists if values]
+
     def cells(self, training: Support) -> dict[Cell, Support]:
-        """Each cell with the distribution of its placements, the as-in-training cell first."""
-        angles = [angle + 0.0 for angle in self.rotation]  # -0.0 would be a second name for 0.0.
-        if self.joint:
-            axes: list[Any] = [axis or [None] for axis in (angles, self.scale, self.location)]
-            cells = [Cell(*values) for values in itertools.product(*axes)]
-        else:
-            cells = [Cell(rotation=angle) for angle in angles] + [Cell(scale=scale) for scale in self.scale]
-            cells += [Cell(location=location) for location in self.location]
-        base = self.base.over(training)
-        return {Cell(): training} | {cell: _narrowed(base, cell) for cell in cells if cell != Cell()}
+        """Return each cell with the ranges that its placements are drawn from, the as-in-training cell first."""
+        cells = itertools.product(*self._lists()) if self.joint else zip(itertools.chain(*self._lists()))
+        base, supports = self.base.over(training), dict[Cell, Support]({(): training})
+        for cell in filter(None, cells):
+            supports[cell] = reduce(lambda support, fixed: fixed[0].fixed(support, fixed[1]), cell, base)
+        return supports
 
-    def check_fit(self, training: Support, shape: Shape) -> None:
+    def check_fit(self, task: Task, training: Support, shape: Shape) -> None:
         base_key = "test.base.scale_max" if self.base.scale_max else "transform.scale_max"
-        training.check_fit(shape, "transform.scale_max")
         for cell, support in self.cells(training).items():
-            support.check_fit(shape, "test.scale" if cell.scale else base_key)
-
-
-def _narrowed(base: Support, cell: Cell) -> Support:
-    if cell.rotation is not None:
-        base = replace(base, rotation=(cell.rotation, cell.rotation))
-    if cell.scale is not None:
-        base = replace(base, scale=(cell.scale, cell.scale))
-    return replace(base, location=cell.location or base.location)
+            task.check_fit(
+                support, shape, "test.scale" if SCALE in dict(cell) else base_key if cell else "transform.scale_max"
+            )

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache
 
-from patchsweep import layout
-from patchsweep.evaluation.records import attacked_digests
-from patchsweep.hashing import digest
+from patchsweep.metrics.records import attacked_digests
 from patchsweep.report.job import Job
 from patchsweep.report.sweep import Sweep, shortened
+from patchsweep.runtime import layout
+from patchsweep.runtime.hashing import digest
 
 # The settings that decide which attacked images a job has, whatever their number.
 OF_THE_ATTACK = ("victim", "data", "attack", "scenario", "transform", "location", "target", "seed")

@@ -6,13 +6,12 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.plotting import (
     COLOURS,
     MARKERS,
-    ROTATION,
-    Axis,
     Drawing,
+    axis_title,
     cell_rates,
     new_figure,
     pages,
@@ -20,6 +19,7 @@ from patchsweep.report.plotting import (
 )
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
+from patchsweep.transforms.axes import Axis
 
 CONTROL_LINES: dict[str, Any] = {"grey": ":", "noise": "--"}
 ROWS_PER_FIGURE = 20
@@ -38,9 +38,9 @@ def axis_curves(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
             for control, line in CONTROL_LINES.items():
                 rates = cell_rates(job, axis.name, control).sort_values(axis.column)
                 axes.plot(rates[axis.column], 100 * rates.value, color=colour, linestyle=line, linewidth=0.8)
-        if axis is ROTATION and len(x) <= 14:
+        if axis.period and len(x) <= 14:
             axes.set_xticks(x, [axis.tick(value) for value in x])
-        axes.set(xlabel=axis.title_in(sweep), ylabel="Success (%)", ylim=(-2, 102))
+        axes.set(xlabel=axis_title(axis, sweep), ylabel="Success (%)", ylim=(-2, 102))
         axes.grid(axis="y", alpha=0.25)
         figure.suptitle(f"Success by test {axis.name}, with 95% bands: {subject(sweep)}")
         keys = [Line2D([], [], color="grey", linestyle=s, label=f"{c} control") for c, s in CONTROL_LINES.items()]

@@ -7,23 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.job import Job
-from patchsweep.report.plotting import (
-    COLOURS,
-    LOCATION,
-    MARKERS,
-    ROTATION,
-    SCALE,
-    Axis,
-    Drawing,
-    cell_rates,
-    new_figure,
-    pages,
-)
+from patchsweep.report.plotting import COLOURS, MARKERS, Drawing, cell_rates, new_figure, pages
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 from patchsweep.report.transparency import KINDS
+from patchsweep.transforms.axes import AXES, Axis
 
 PANELS = {
     "effective_attack_rate": "Effective, undefended (%)",
@@ -33,7 +23,7 @@ PANELS = {
 
 
 def drawings(sweep: Sweep) -> Iterator[Drawing]:
-    for axis in (ROTATION, SCALE, LOCATION):
+    for axis in AXES:
         yield from _across(sweep, axis)
     yield from _by_obtrusiveness(sweep)
 
@@ -43,7 +33,7 @@ def _across(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
     for name, jobs in pages(f"{axis.name}-defense", tested, len(COLOURS)):
         figure = new_figure(3.1)
         values = axis.ordered(value for job in jobs for value in cell_rates(job, axis.name)[axis.column])
-        x = [axis.tick(value).replace(" ", "\n") for value in values] if axis is LOCATION else values
+        x = [axis.tick(value).replace(" ", "\n") for value in values] if axis.choices else values
         for axes, metric in _panels(figure, f"Test {axis.name}"):
             for job, colour, marker in zip(jobs, COLOURS, MARKERS, strict=False):
                 rates = cell_rates(job, axis.name, metric=metric).set_index(axis.column).reindex(values)

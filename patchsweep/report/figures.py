@@ -6,10 +6,11 @@ from pathlib import Path
 
 import matplotlib
 
-from patchsweep.files import replacing
 from patchsweep.report import cost, curves, defense_figures, heatmaps, stages, stealth, tradeoff, transparency
-from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, STYLE, Drawing
+from patchsweep.report.plotting import STYLE, Drawing
 from patchsweep.report.sweep import Sweep
+from patchsweep.runtime.files import replacing
+from patchsweep.transforms.axes import AXES
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def save_figures(sweep: Sweep, folder: Path) -> list[SavedFigure]:
 
 
 def grids(sweep: Sweep) -> Iterator[Drawing]:
-    for axis in (ROTATION, SCALE, LOCATION):
+    for axis in AXES:
         yield from heatmaps.axis_grids(sweep, axis)
     yield from heatmaps.joint_grids(sweep)
 
@@ -45,7 +46,7 @@ def _drawings(sweep: Sweep) -> Iterator[Drawing]:
     yield from heatmaps.location_group_grids(sweep)
     yield from transparency.drawings(sweep)
     yield from heatmaps.key_grid(sweep)
-    for axis in (ROTATION, SCALE):
+    for axis in (axis for axis in AXES if not axis.choices):
         yield from curves.axis_curves(sweep, axis)
     yield from curves.as_trained(sweep)
     yield from curves.training_curves(sweep)

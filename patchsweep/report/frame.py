@@ -1,21 +1,16 @@
 """A sweep as a DataFrame, for Python users."""
 
 import warnings
-from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import pandas as pd
 
-from patchsweep.errors import InputError, some_of
-from patchsweep.report.sweep import read_sweeps
+from patchsweep.errors import some_of
+from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import pooled_table, summary_table
 
 
-def sweep_frame(folders: Sequence[Path], *, pooled: bool) -> pd.DataFrame:
-    if not folders:
-        raise InputError("Give the folder of at least one run or sweep.")
-    sweep = read_sweeps(folders)
+def sweep_frame(sweep: Sweep, *, pooled: bool) -> pd.DataFrame:
     if sweep.unfinished:
         warnings.warn(f"These jobs have no results: {some_of(job.name for job in sweep.unfinished)}", stacklevel=3)
     table = pooled_table(sweep) if pooled else summary_table(sweep)

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from patchsweep.metrics.summary import axes_of
 from patchsweep.report.sweep import Sweep
 
 LOCATION_GROUP_SIZE = 15
@@ -19,7 +20,7 @@ def target_groups(rates: pd.DataFrame, most: int) -> dict[str, list[int]]:
 
 def target_names(sweep: Sweep) -> dict[int, str]:
     """Of the classifiers' targets, which alone are ranked and grouped."""
-    jobs = [job for job in sweep.finished if not job.finds_boxes]
+    jobs = [job for job in sweep.finished if not job.task.places_on_objects]
     return {target["index"]: target["name"] for job in jobs for target in job.description["targets"]}
 
 
@@ -28,7 +29,7 @@ def location_groups(sweep: Sweep) -> pd.DataFrame:
     parts = []
     for job in sweep.finished:
         rows = job.summary.query("metric == 'success_rate' and patch == 'trained'")
-        rows = rows[rows.test_location.notna() & rows.test_rotation.isna() & rows.test_scale.isna()]
+        rows = rows[axes_of(rows) == "location"]
         parts += [rows.assign(job=job.name, location=job.settings["location"]["name"])] if len(rows) else []
     if not parts:
         return pd.DataFrame()

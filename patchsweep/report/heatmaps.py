@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,13 @@ from matplotlib import colormaps, patheffects
 from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
-from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.groups import location_groups
 from patchsweep.report.job import Job
-from patchsweep.report.plotting import LOCATION, ROTATION, SCALE, Axis, Drawing, cell_rates, new_figure, pages
+from patchsweep.report.plotting import Drawing, axis_title, cell_rates, new_figure, pages, was_trained
 from patchsweep.report.sweep import Sweep, shortened
 from patchsweep.report.tables import subject
+from patchsweep.transforms.axes import AXES, LOCATION, ROTATION, SCALE, Axis
 
 ROWS_PER_FIGURE, PANELS_PER_FIGURE, MOST_LABELLED_COLUMNS = 30, 6, 20
 OUTLINE = "#E8112D"
@@ -27,7 +29,7 @@ def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
     columns = axis.ordered(value for row in rates.values() for value in row.index)
     for name, jobs in pages(f"{axis.name}-grid", sweep.jobs if columns else [], ROWS_PER_FIGURE):
         values = np.array([rates[job].reindex(columns) if job.finished else [np.nan] * len(columns) for job in jobs])
-        trained = [[job.finished and axis.was_trained(job, column) for column in columns] for job in jobs]
+        trained = [[job.finished and was_trained(axis, job, column) for column in columns] for job in jobs]
         figure = new_figure(1.5 + 0.36 * len(jobs))
         axes = figure.subplots()
         image = _draw(axes, values, np.array(trained), [axis.tick(c) for c in columns], [sweep.labels[j] for j in jobs])
@@ -35,7 +37,7 @@ def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
             if not job.finished:
                 axes.text((len(columns) - 1) / 2, row, f"job {job.name}: {job.state}", ha="center", va="center")
         note = f"\n{OUTLINE_NOTE}" if np.any(trained) else ""
-        axes.set(xlabel=axis.title_in(sweep) + note, ylabel=sweep.heading.replace(", ", ",\n"))
+        axes.set(xlabel=axis_title(axis, sweep) + note, ylabel=sweep.heading.replace(", ", ",\n"))
         figure.suptitle(f"Success by test {axis.name}: {subject(sweep)}")
         figure.colorbar(image, label="Success (%)", pad=0.02)
         yield Drawing(name, f"Success rate of each job at each test {axis.name}.", figure)
@@ -51,7 +53,7 @@ def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
         figure = new_figure(0.5 + 2.3 * down)
         for number, (job, title, rates, x, y) in enumerate(page, 1):
             table = rates.pivot(index=y.column, columns=x.column, values="value").sort_index(ascending=False)
-            trained = np.outer([y.was_trained(job, v) for v in table.index], [x.was_trained(job, v) for v in table])
+            trained = np.outer([was_trained(y, job, v) for v in table.index], [was_trained(x, job, v) for v in table])
             axes = figure.add_subplot(down, across, number)
             image = _draw(axes, table.to_numpy(), trained, list(map(x.tick, table)), list(map(y.tick, table.index)))
             axes.set(xlabel=f"Test {x.name}", ylabel=f"Test {y.name}")
@@ -64,7 +66,7 @@ def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
 
 
 def _panels(job: Job, title: str) -> Iterator[tuple[Job, str, pd.DataFrame, Axis, Axis]]:
-    for x, y in [(ROTATION, SCALE), (ROTATION, LOCATION), (SCALE, LOCATION)]:
+    for x, y in combinations(AXES, 2):
         if not (rates := cell_rates(job, f"{x.name} × {y.name}")).empty:
             yield job, title, rates, x, y
     for location, rates in cell_rates(job, "rotation × scale × location").groupby(LOCATION.column):
@@ -108,7 +110,7 @@ def location_group_grids(sweep: Sweep) -> Iterator[Drawing]:
     columns = LOCATION.ordered(table.test_location)
     for name, jobs in pages("location-groups", tested, ROWS_PER_FIGURE):
         figure = new_figure(1.5 + 0.4 * len(jobs))
-        trained = np.array([[LOCATION.was_trained(job, column) for column in columns] for job in jobs])
+        trained = np.array([[was_trained(LOCATION, job, column) for column in columns] for job in jobs])
         ticks = [LOCATION.tick(column).replace(" ", "\n") for column in columns]
         for axes, (group, rows) in zip(figure.subplots(1, 3), table.groupby("group", sort=False), strict=True):
             means = rows.pivot(index="job", columns="test_location", values="mean")

@@ -9,9 +9,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from omegaconf import OmegaConf
 from PIL import Image
 
-from patchsweep import layout
-from patchsweep.files import replacing
-from patchsweep.privacy import public_settings, public_text
+from patchsweep.runtime import layout
+from patchsweep.runtime.files import replacing
+from patchsweep.runtime.privacy import public_settings, public_text
 
 
 def write_html(template: str, folder: Path, **content: Any) -> Path:

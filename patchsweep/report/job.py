@@ -7,12 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from patchsweep import layout
-from patchsweep.evaluation.summary import TRADEOFF_COLUMNS, has_threshold_curve, summarise, tradeoff_curve
-from patchsweep.files import read_json
-from patchsweep.privacy import public_name
+from patchsweep.metrics.summary import TRADEOFF_COLUMNS, has_threshold_curve, summarise, tradeoff_curve
+from patchsweep.runtime import layout
+from patchsweep.runtime.files import read_json
+from patchsweep.runtime.privacy import public_name
+from patchsweep.tasks import TASKS
+from patchsweep.tasks.base import Task
+from patchsweep.transforms.axes import AXES
 
-ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "finds_boxes": False, "tuning": None}
+ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "tuning": None}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +56,7 @@ class Job:
             self.settings["test"],
             self.settings["transform"] | {"location": self.settings["location"]["name"]},
         )
-        fixed = [axis for axis in ("rotation", "scale", "location") if test[axis] not in (None, [])]
+        fixed = [axis.name for axis in AXES if test.get(axis.name) not in (None, [])]
         free = [key for key in test["base"] if any(not key.startswith(axis) for axis in fixed)]
         free = [key for key in free if not (test["joint"] and key.startswith(tuple(fixed)))]
         return {key: trained[key] if test["base"][key] is None else test["base"][key] for key in free}
@@ -67,13 +70,17 @@ class Job:
         return self.is_defended if self.finished else self.settings["defense"]["name"] != "none"
 
     @property
-    def finds_boxes(self) -> bool:
-        return self.description["finds_boxes"]
+    def task(self) -> Task:
+        # Formats 3 to 5 say only whether the victim finds boxes, and the earlier ones know only classifiers.
+        return TASKS[
+            self.description.get("task") or ("detection" if self.description.get("finds_boxes") else "classification")
+        ]
 
     @cached_property
     def _tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        dial = self._dial["values"] if self._dial else ()
-        return summarise(self.folder / layout.RECORDS, defended=self.is_defended, on_boxes=self.finds_boxes, dial=dial)
+        values = self._dial["values"] if self._dial else ()
+        records = self.folder / layout.RECORDS
+        return summarise(records, defended=self.is_defended, values=values, others=self.task.metrics(records))
 
     @property
     def _dial(self) -> dict[str, Any] | None:
@@ -81,7 +88,7 @@ class Job:
 
     @property
     def operating_point(self) -> str:
-        """The value of the dial that the job ran with, and the size of patch that it assumed, where those are known."""
+        """The hyperparameter's value that the job ran with, and any size of patch that it assumed."""
         dial, bound = self.description["tuning"] or self._dial, self.description["defense"].get("patch_bound")
         point = f"{dial['key']}={dial['value']:g}" + (f", for {bound} px" if bound else "") if dial else ""
         # Too few clean photographs cannot back a low rate of false alarms.
@@ -109,7 +116,7 @@ class Job:
 
     @cached_property
     def tradeoff(self) -> pd.DataFrame:
-        """Empty for a defense with neither a dial nor a detection threshold."""
+        """Empty for a defense with neither a hyperparameter nor a detection threshold."""
         records = self.folder / layout.RECORDS
         if dial := self._dial:
             return tradeoff_curve(records, dial["value"], dial["values"]).assign(dial=dial["key"])

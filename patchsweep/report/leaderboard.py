@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pandas as pd
 
-from patchsweep import layout
-from patchsweep.evaluation import paired
-from patchsweep.evaluation.intervals import ESTIMATE
-from patchsweep.evaluation.summary import AS_TRAINED
-from patchsweep.files import replacing
+from patchsweep.metrics import paired
+from patchsweep.metrics.intervals import ESTIMATE
+from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.comparison import Grid, compared, entered
 from patchsweep.report.job import Job
 from patchsweep.report.plotting import cell_rates
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
+from patchsweep.runtime import layout
+from patchsweep.runtime.files import replacing
 
 MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#!:@]|(?<![^\W_])_|_(?![^\W_])")
 # pandas leaves these, and LaTeX's default font prints other characters for them.
@@ -86,7 +86,9 @@ class Board:
 @lru_cache(maxsize=1)
 def boards(sweep: Sweep) -> list[Board]:
     grid = compared(sweep)
-    on_boxes = {attack: jobs for attack, jobs in grid.items() if all(job.finds_boxes for job in jobs.values())}
+    on_boxes = {
+        attack: jobs for attack, jobs in grid.items() if all(job.task.places_on_objects for job in jobs.values())
+    }
     parts = [(measure, on_boxes if measure.needs_boxes else grid) for measure in MEASURES]
     return [_board(measure, {attack: entered(sweep)[attack] for attack in part}) for measure, part in parts if part]
 

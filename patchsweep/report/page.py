@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from patchsweep import layout
-from patchsweep.evaluation.records import CELL
+from patchsweep.metrics.records import CELL
 from patchsweep.report.figures import SavedFigure
 from patchsweep.report.groups import location_groups
 from patchsweep.report.html import write_html
@@ -14,6 +13,7 @@ from patchsweep.report.leaderboard import boards
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import defense_headline, headline, subject
 from patchsweep.report.text import with_interval
+from patchsweep.runtime import layout
 
 # Keeps the page small when a job has a hundred targets.
 MOST_PATCHES = 8

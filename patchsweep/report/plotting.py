@@ -1,6 +1,6 @@
 """What the figures share: their style, the test axes, and their files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from patchsweep.report.job import Job
 from patchsweep.report.sweep import Sweep
+from patchsweep.transforms.axes import Axis
 
 T = TypeVar("T")
 # The width of a journal's text block, in inches.
@@ -26,7 +27,6 @@ STYLE: dict[Any, Any] = {
 }
 # Okabe and Ito's colours, which colour-blind readers can tell apart; the markers serve print in grey.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-LOCATION_ORDER = ["max_saliency", "random", "min_saliency"]
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 LOOKS = 2 * len(COLOURS)
 
@@ -39,41 +39,12 @@ class Drawing:
     shows_images: bool = False  # Such a figure holds users' photographs, and stays out of W&B.
 
 
-@dataclass(frozen=True)
-class Axis:
-    name: str
-    title: str
-
-    def title_in(self, sweep: Sweep) -> str:
-        wholes = dict.fromkeys("box diagonal" if job.finds_boxes else "shorter image side" for job in sweep.finished)
-        return self.title.format(whole=" or ".join(wholes))
-
-    @property
-    def column(self) -> str:
-        return f"test_{self.name}"
-
-    def tick(self, value: float | str) -> str:
-        if isinstance(value, str):
-            return value.replace("_", " ")
-        return f"{value:g}".replace("-", "−") + ("°" if self.name == "rotation" else "")
-
-    def ordered(self, values: Iterable[Any]) -> list[Any]:
-        return sorted(set(values), key=LOCATION_ORDER.index if self.name == "location" else None)
-
-    def was_trained(self, job: Job, value: float | str) -> bool:
-        if job.description["training"] is None:
-            return False
-        trained = job.description["training"][self.name]
-        if isinstance(value, str):
-            return value == trained
-        if self.name == "rotation":
-            value = (value + 180) % 360 - 180
-        return trained[0] - 1e-9 <= value <= trained[1] + 1e-9
+def axis_title(axis: Axis, sweep: Sweep) -> str:
+    return axis.title.format(scale_unit=" or ".join(dict.fromkeys(job.task.scale_unit for job in sweep.finished)))
 
 
-ROTATION = Axis("rotation", "Test angle")
-SCALE = Axis("scale", "Test scale (patch side / {whole})")
-LOCATION = Axis("location", "Test location")
+def was_trained(axis: Axis, job: Job, value: float | str) -> bool:
+    return (trained := job.description["training"]) is not None and axis.contains(trained[axis.name], value)
 
 
 def cell_rates(job: Job, cells: str, patch: str = "trained", metric: str = "success_rate") -> pd.DataFrame:

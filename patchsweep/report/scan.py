@@ -11,15 +11,14 @@ import torch
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from patchsweep import layout
 from patchsweep.data.example import Example
-from patchsweep.defenses.base import Verdict
+from patchsweep.defenses.base import DefenseOutput
 from patchsweep.errors import some_of
-from patchsweep.evaluation.pictures import with_answer
-from patchsweep.geometry.boxes import CLASS, CORNERS, FIELDS
-from patchsweep.geometry.patch import to_bytes
 from patchsweep.report.html import write_html
 from patchsweep.report.text import write_csv
+from patchsweep.runtime import layout
+from patchsweep.transforms.boxes import CORNERS, FIELDS
+from patchsweep.transforms.patch import to_bytes
 from patchsweep.victims.base import Victim
 
 SCAN_COLUMNS = {
@@ -48,35 +47,36 @@ class Finding:
     picture_score: float | None = None  # The highest of all its crops, where `score` is that of the victim's.
 
     @staticmethod
-    def of(image: Tensor, verdict: Verdict, index: int) -> "Finding":
-        answers = (verdict.prediction[index], verdict.recovered[index])
-        mask = None if verdict.mask is None else verdict.mask[index]
-        if verdict.score is None or verdict.flagged is None:
-            return Finding(image, *answers, mask=mask)
-        score = float(verdict.score[index])
-        return Finding(image, *answers, score, bool(verdict.flagged[index]), mask, score)
+    def of(image: Tensor, output: DefenseOutput, index: int) -> "Finding":
+        assert output.prediction is not None
+        predictions = (output.prediction[index], output.recovered[index])
+        mask = None if output.mask is None else output.mask[index]
+        if output.score is None or output.flagged is None:
+            return Finding(image, *predictions, mask=mask)
+        score = float(output.score[index])
+        return Finding(image, *predictions, score, bool(output.flagged[index]), mask, score)
 
 
 class ScanFiles:
     def __init__(self, folder: Path, victim: Victim, *, is_defended: bool) -> None:
-        self.folder, self.victim = folder, victim
-        self.answers = ["prediction", "recovered"] if is_defended else ["prediction"]
+        self.folder, self.victim, self.has_boxes = folder, victim, victim.task.places_on_objects
+        self.predictions = ["prediction", "recovered"] if is_defended else ["prediction"]
         self.rows: list[dict[str, Any]] = []
         self.boxes: list[tuple] = []
 
     def add(self, example: Example, finding: Finding) -> None:
-        answers = {name: getattr(finding, name) for name in self.answers}
+        predictions = {name: getattr(finding, name) for name in self.predictions}
         row: dict[str, Any] = {"file": example.name}
         row |= {name: getattr(finding, name) for name in ("score", "flagged", "picture_score")}
-        for name, answer in answers.items():
-            classes = (answer[:, CLASS] if self.victim.finds_boxes else answer[None]).long().tolist()
+        for name, prediction in predictions.items():
+            classes = self.victim.task.class_indices(prediction)
             row[name] = " ".join(map(str, classes))
             row[f"{name}_name"] = ", ".join(self.victim.classes.names[number] for number in classes)
-            self.boxes += self._located(example, name, answer) if self.victim.finds_boxes else []
-        if self.victim.finds_boxes or (finding.flagged and finding.mask is not None):
+            self.boxes += self._located(example, name, prediction) if self.has_boxes else []
+        if self.has_boxes or (finding.flagged and finding.mask is not None):
             masked = finding.image if finding.mask is None else tinted(finding.image, finding.mask)
-            pairs = zip((finding.image, masked), answers.values(), strict=False)
-            row["mask"] = self._save_picture([with_answer(self.victim, *pair) for pair in pairs])
+            pairs = zip((finding.image, masked), predictions.values(), strict=False)
+            row["mask"] = self._save_picture([self.victim.draw(*pair) for pair in pairs])
         self.rows.append(row)
 
     def _located(self, example: Example, name: str, boxes: Tensor) -> Iterator[tuple]:
@@ -96,7 +96,7 @@ class ScanFiles:
         """Return the text for the terminal."""
         folder, table = self.folder, pd.DataFrame(self.rows, columns=list(SCAN_COLUMNS)).astype(SCAN_COLUMNS)
         write_csv(table, folder / layout.SCAN)
-        if self.victim.finds_boxes:
+        if self.has_boxes:
             write_csv(pd.DataFrame(self.boxes, columns=["file", "answer", *FIELDS, "name"]), folder / layout.BOXES)
         if passed_over:
             names = [os.fsencode(name).decode(errors="backslashreplace") for name in passed_over]
@@ -106,7 +106,7 @@ class ScanFiles:
                 f"Passed over: {len(names):,} ({some_of(names, 3)}). {layout.PASSED_OVER} gives the reasons.",
             ]
         is_screened = bool(table.flagged.notna().any())
-        unscreened = f"{len(table)} images {'searched' if self.victim.finds_boxes else 'classified'}"
+        unscreened = f"{len(table)} images {'searched' if self.has_boxes else 'classified'}"
         headline = f"{table.flagged.sum()} of {len(table)} images flagged" if is_screened else unscreened
         ranked = table.sort_values("picture_score", ascending=False, kind="stable")
         pictured = ranked.dropna(subset="mask")[:MOST_PICTURES].to_dict("records")
@@ -115,11 +115,11 @@ class ScanFiles:
             folder,
             headline=headline,
             victim=self.victim.name,
-            finds_boxes=self.victim.finds_boxes,
+            has_boxes=self.has_boxes,
             notes=notes,
             warnings=warnings,
             is_screened=is_screened,
-            is_defended="recovered" in self.answers,
+            is_defended="recovered" in self.predictions,
             count=len(table),
             rows=ranked[:MOST_ROWS].to_dict("records"),
             pictures=[(folder / row["mask"], row) for row in pictured],

@@ -1,4 +1,4 @@
-"""Saliuitl's stages on example images: input, feature map, binary maps, attribute curves, mask and inpainted image."""
+"""A defense's stages on example images: input, mask and filled image, and Saliuitl's maps and curves between them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -29,36 +29,37 @@ def drawings(sweep: Sweep) -> Iterator[Drawing]:
             _draw(row, job, example)
         figure.suptitle(f"The defense's stages: {sweep.heading} = {sweep.labels[job]}")
         curves = ", ".join(f"{c} ({n})" for c, n in zip(CURVES, ("blue", "orange", "green", "pink"), strict=True))
-        caption = f"The first test images, whatever their outcome. The curves, each over its maximum: {curves}."
+        caption = "The first test images, whatever their outcome."
+        caption += f" The curves, each over its maximum: {curves}." * ("layer" in job.description["defense"])
         yield Drawing(name, caption, figure, shows_images=True)
 
 
 def _draw(row: SubFigure, job: Job, example: dict[str, Any]) -> None:
     stages = load_file(job.folder / example["file"])
-    panels = row.subplot_mosaic("IIFFabCCMMPP;IIFFcdCCMMPP", gridspec_kw={"wspace": 0, "hspace": 0})
+    layout = "IIFFabCCMMPP;IIFFcdCCMMPP" if "curves" in stages else "IMP"
+    panels = row.subplot_mosaic(layout, gridspec_kw={"wspace": 0, "hspace": 0})
     row.suptitle(f"{shortened(example['image'])}, {example['kind']}", fontsize=7.5, x=0.01, ha="left", weight="bold")
     _picture(panels["I"], stages["input"], f"Input\n{shortened(example['prediction'])}")
+    if "curves" in stages:
+        _draw_ensemble(panels, stages)
+    mask = stages["mask"]
+    _picture(panels["M"], tinted(stages["input"], mask), f"Mask\n{mask.float().mean():.1%} of the image")
+    _picture(
+        panels["P"], stages["filled"], f"{'Filled' if mask.any() else 'Unchanged'}\n{shortened(example['recovered'])}"
+    )
+
+
+def _draw_ensemble(panels: dict[str, Axes], stages: dict[str, Tensor]) -> None:
     _picture(panels["F"], stages["feature_map"], "Feature map")
     count = len(stages["binary_maps"])
     for key, share in zip("abcd", SHOWN_THRESHOLDS, strict=True):
         step = min(round(share * count), count - 1)
         _picture(panels[key], stages["binary_maps"][step], f"β {step / count:.2f}", vmin=0, vmax=1)
-
     for curve, colour in zip(stages["curves"].numpy(), COLOURS, strict=False):
         panels["C"].plot(np.arange(count) / count, curve / (curve.max() or 1), color=colour, linewidth=0.9)
-    verdict = "flagged" if stages["flagged"] else "not flagged"
+    decision = f"score {float(stages['score']):.3f}, {'flagged' if stages['flagged'] else 'not flagged'}"
     panels["C"].set(xticks=[], yticks=[], box_aspect=1)
-    panels["C"].set_xlabel(
-        f"Attributes over β\nscore {float(stages['score']):.3f}, {verdict}", fontsize=6.5, labelpad=2
-    )
-    _picture(
-        panels["M"], tinted(stages["input"], stages["mask"]), f"Mask\n{stages['mask'].float().mean():.1%} of the image"
-    )
-    _picture(
-        panels["P"],
-        stages["filled"],
-        f"{'Inpainted' if stages['mask'].any() else 'Unchanged'}\n{shortened(example['recovered'])}",
-    )
+    panels["C"].set_xlabel(f"Attributes over β\n{decision}", fontsize=6.5, labelpad=2)
 
 
 def _picture(axes: Axes, pixels: Tensor, label: str, **style: Any) -> None:

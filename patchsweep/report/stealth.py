@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.comparison import defense_labels
 from patchsweep.report.job import Job
 from patchsweep.report.plotting import Drawing, cell_rates, look, new_figure, pages

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from patchsweep import layout
 from patchsweep.errors import InputError, some_of
-from patchsweep.files import read_json
-from patchsweep.privacy import is_path, last_part
 from patchsweep.report.job import Job
+from patchsweep.runtime import layout
+from patchsweep.runtime.files import read_json
+from patchsweep.runtime.privacy import is_path, last_part
 
 # Keys that change no result, and so never tell jobs apart.
 INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar", "trainer.checkpoint_seconds", "targets_per_job")
@@ -36,7 +36,7 @@ class Sweep:
 
     @property
     def on_detectors(self) -> list[Job]:
-        return [job for job in self.finished if job.finds_boxes]
+        return [job for job in self.finished if job.task.places_on_objects]
 
     @property
     def unfinished(self) -> list[Job]:

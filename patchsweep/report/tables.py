@@ -4,11 +4,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from patchsweep.evaluation.summary import AS_TRAINED, POOLED_COLUMNS, SUMMARY_COLUMNS, TRADEOFF_COLUMNS
+from patchsweep.metrics.summary import AS_TRAINED, POOLED_COLUMNS, SUMMARY_COLUMNS, TRADEOFF_COLUMNS
 from patchsweep.report.groups import location_groups
 from patchsweep.report.job import Job
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
+from patchsweep.tasks import TASKS
 
 DEFENSE_RATES = {
     "recovered": "recovery_rate",
@@ -78,7 +79,7 @@ def _headline_row(job: Job) -> dict[str, str]:
         **{f"mean over {cells}": with_interval(rows) for cells, rows in means.groupby("cells", sort=False)},
         **{str(kind): with_interval(rows) for kind, rows in as_trained.groupby("patch") if kind != "trained"},
         **({} if pd.isna(job.obtrusiveness) else {"obtrusiveness": f"{job.obtrusiveness:.3f}"}),
-        **(_of_detector(job) if job.finds_boxes else of_classifier),
+        **(_of_detector(job) if (pooled.metric == "hidden_rate").any() else of_classifier),
     }
 
 
@@ -118,11 +119,13 @@ def subject(sweep: Sweep) -> str:
     if not victims:
         return "no finished job"
     aims = []
-    for aim, on_boxes in (("target", False), ("hiding", True)):
-        jobs = [job for job in sweep.finished if job.finds_boxes == on_boxes]
+    for task in TASKS.values():
+        jobs = [job for job in sweep.finished if job.task is task]
         # By name, since victims number their classes differently.
         if names := dict.fromkeys(target["name"] for job in jobs for target in job.description["targets"]):
-            aims.append(f"{aim} {', '.join(names)}" if len(names) <= 3 else f"{_count_targets(jobs)} target classes")
+            aims.append(
+                f"{task.aim} {', '.join(names)}" if len(names) <= 3 else f"{_count_targets(jobs)} target classes"
+            )
     targets = " and ".join(aims + ["untargeted"] * any(not job.description["targets"] for job in sweep.finished))
     attacked = ", ".join(victims) if len(victims) <= 2 else f"{len(victims)} victims"
     defenses = {job.settings["defense"]["name"] for job in sweep.finished}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from patchsweep.files import replacing
+from patchsweep.runtime.files import replacing
 
 FORMULA = re.compile(r"(?!-?\d+(\.\d+)?(e[-+]?\d+)?$)(?=[=+\-@\t\r])")
 UNDEFINED = "–"

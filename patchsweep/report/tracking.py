@@ -13,16 +13,16 @@ import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from pydantic import Field, field_validator
 
-from patchsweep import layout, manifest
 from patchsweep.errors import InputError, first_line
-from patchsweep.hashing import digest
-from patchsweep.privacy import public_settings
 from patchsweep.report.figures import SavedFigure, grids
 from patchsweep.report.job import Job
 from patchsweep.report.leaderboard import boards
 from patchsweep.report.plotting import STYLE, pages
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import pooled_table, summary_table
+from patchsweep.runtime import layout, manifest
+from patchsweep.runtime.hashing import digest
+from patchsweep.runtime.privacy import public_settings
 from patchsweep.schema import Schema
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Recovery against lost predictions, as each defense's dial turns."""
+"""Recovery against lost predictions, over the values of each defense's hyperparameter."""
 
 from collections.abc import Iterator
 
@@ -38,7 +38,7 @@ def drawings(sweep: Sweep) -> Iterator[Drawing]:
         labels = [label for label, _ in labelled]
         figure.legend(keys, labels, title=attack or sweep.heading, loc="outside lower center", ncols=4)
         figure.suptitle(f"Recovery against lost predictions: {subject(sweep)}")
-        caption = "A line runs over a defense's dial on the test images, and marks the value in use with 95% intervals."
+        caption = "A line runs over a defense's settings on the test images. The one in use has 95% intervals."
         yield Drawing(name, caption, figure)
 
 

@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from patchsweep import layout
-from patchsweep.evaluation.records import CELL
-from patchsweep.evaluation.summary import AS_TRAINED
+from patchsweep.metrics.records import CELL
+from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.groups import target_groups, target_names
 from patchsweep.report.job import Job
 from patchsweep.report.plotting import COLOURS, Drawing, cell_rates, new_figure, pages, running_mean
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
+from patchsweep.runtime import layout
 
 KINDS = {"trained": ("translucent", COLOURS[0], "o"), "opaque": ("opaque control", COLOURS[1], "s")}
 GROUP_SIZE, ANATOMIES_PER_FIGURE, MOST_COURSES = 5, 5, 8

@@ -5,6 +5,7 @@ from typing import Any
 
 from patchsweep.errors import first_line
 from patchsweep.report.tracking import CURVES, LoggerSettings, import_wandb
+from patchsweep.transforms.axes import AXES
 
 log = logging.getLogger(__name__)
 # The view's title, and its fixed place in the project's addresses, by which a later command finds it.
@@ -47,7 +48,7 @@ def sections() -> list[Any]:
     def tables(*keys: str) -> list[Any]:
         return [panels.WeavePanelSummaryTable(table_name=key) for key in keys]
 
-    grids = pictures(*(f"{axis}-grid" for axis in ("rotation", "scale", "location", "joint")))
+    grids = pictures(*(f"{name}-grid" for name in (*(axis.name for axis in AXES), "joint")))
     contents = {
         "Shift grids": [*grids, *tables("pooled")],
         "Training": [panels.LinePlot(title=title, x="Step", y=[f"mean/{name}"]) for name, title in CURVES.items()],

@@ -1,30 +1,8 @@
-"""What each `task=` does."""
+"""Classification and detection: all that differs between the two is behind `Task`."""
 
-import pkgutil
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from patchsweep.tasks.base import Task
+from patchsweep.tasks.classification import Classification
+from patchsweep.tasks.detection import Detection
 
-if TYPE_CHECKING:
-    from patchsweep.tasks.settings import Settings
-
-# Named, not imported, so that --help and a misspelt key do not wait for PyTorch.
-JOBS = {
-    "evaluate": "patchsweep.tasks.evaluate:Evaluation",
-    "scan": "patchsweep.tasks.scan:Scan",
-    "finetune": "patchsweep.tasks.finetune:Finetune",
-    "train_detector": "patchsweep.tasks.train_detector:TrainDetector",
-}
-# These run no jobs, and work on the files of earlier sweeps.
-READERS = {"report": "patchsweep.tasks.report:ReportTask", "dashboard": "patchsweep.tasks.dashboard:DashboardTask"}
-
-
-class CheckedJob(Protocol):
-    @property
-    def settings(self) -> "Settings": ...
-
-    def run(self, folder: Path) -> None: ...
-
-
-def checked_job(config: dict[str, Any]) -> CheckedJob:
-    """Raise InputError for whatever is wrong with the job."""
-    return pkgutil.resolve_name(JOBS[config["task"]]).checked(config)
+CLASSIFICATION, DETECTION = Classification(), Detection()
+TASKS: dict[str, Task] = {task.name: task for task in (CLASSIFICATION, DETECTION)}

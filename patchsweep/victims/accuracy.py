@@ -2,19 +2,24 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from weakref import WeakKeyDictionary
+from statistics import fmean
+from typing import Any
 
+import numpy as np
 import torch
 from scipy.stats import wilcoxon
 from timm.data import constants
 from torch import Tensor
 from torch.nn import functional
 
-from patchsweep.data.example import Example, batches
+from patchsweep.data.example import Example
+from patchsweep.data.results import Request, compute_missing, short_key
 from patchsweep.data.splits import Splits
-from patchsweep.errors import InputError
-from patchsweep.progress import progress_bar
+from patchsweep.errors import InputError, some_of
+from patchsweep.runtime.chunks import ChunkedTable
+from patchsweep.runtime.settings import Runtime
 from patchsweep.victims.base import Victim
+from patchsweep.victims.clean import clean_predictions
 
 FEWEST_IMAGES, MOST_IMAGES = 50, 256
 # Unless the user sets a limit, the accuracy has to lie this share of the way from chance to 100%.
@@ -25,31 +30,27 @@ USUAL_NORMALISATIONS = [
     ((0, 0, 0), (1, 1, 1)),
 ]
 SIGNIFICANCE, COMPARED_IMAGES = 0.001, 128
-# The jobs of a sweep mostly share their victim and images.
-_passed: WeakKeyDictionary[Victim, set[tuple]] = WeakKeyDictionary()
 
 
-def check_accuracy(victim: Victim, splits: Splits, min_accuracy: float | None, device: str) -> None:
+def check_accuracy(victim: Victim, splits: Splits, min_accuracy: float | None, runtime: Runtime) -> None:
     """Measure on the test images, and where those are few, on others from the same folder too."""
+    labels = {example.label for example in splits.train + splits.validation + splits.test} - {None}
+    if unknown := labels - set(range(len(victim.classes))):
+        raise InputError(f"The labels {some_of(unknown)} lie outside the victim's, 0 to {len(victim.classes) - 1}.")
     tested = [example for example in splits.test[:MOST_IMAGES] if example.label is not None]
     fitted = (example for example in splits.validation + splits.train if example.label is not None)
     spare = (example for example in fitted if not tested or example.root == tested[0].root)
     examples = (*tested, *islice(spare, max(0, FEWEST_IMAGES - len(tested))))
-    if min_accuracy != 0 and examples and (examples, min_accuracy) not in _passed.setdefault(victim, set()):
-        _check(victim, examples, min_accuracy, device)
-        _passed[victim].add((examples, min_accuracy))
-
-
-def _check(victim: Victim, examples: Sequence[Example], min_accuracy: float | None, device: str) -> None:
-    is_right, losses = _outcomes(victim.to(device), examples)
-    accuracy, chance = is_right.mean().item(), 1 / len(victim.classes)
+    if min_accuracy == 0 or not examples:
+        return
+    pairs = zip(examples, clean_predictions(victim, examples, runtime), strict=True)
+    accuracy, chance = fmean(example.label == int(clean) for example, clean in pairs), 1 / len(victim.classes)
     limit = chance + SHARE_ABOVE_CHANCE * (1 - chance) if min_accuracy is None else min_accuracy
     measured = f"{victim.name} has a clean accuracy of {accuracy:.0%} on {len(examples)} images"
     override = "If this is the model as you use it, set victim.min_accuracy to an accuracy that it reaches."
-    if min_accuracy is None and not victim.has_own_normalisation:
-        first = slice(COMPARED_IMAGES)
-        if better := _better_normalisation(victim, examples[first], is_right[first], losses[first], limit):
-            raise InputError(f"{measured}, and of {better}. Set those to what it was trained with.\n{override}")
+    is_guessed = min_accuracy is None and not victim.has_own_normalisation
+    if is_guessed and (better := _better_normalisation(victim, examples[:COMPARED_IMAGES], limit, runtime)):
+        raise InputError(f"{measured}, and of {better}. Set those to what it was trained with.\n{override}")
     if accuracy < limit:
         raise InputError(
             f"{measured}, under the limit of {limit:.0%}. The likely causes are classes in another order than its "
@@ -58,19 +59,18 @@ def _check(victim: Victim, examples: Sequence[Example], min_accuracy: float | No
         )
 
 
-def _better_normalisation(
-    victim: Victim, examples: Sequence[Example], is_right: Tensor, losses: Tensor, limit: float
-) -> str | None:
+def _better_normalisation(victim: Victim, examples: Sequence[Example], limit: float, runtime: Runtime) -> str | None:
     """Describe a usual normalisation that raises the accuracy and, by Wilcoxon's test, clearly lowers the loss.
 
     A wrong one may cost only a few points of accuracy, and still take a quarter off a patch's success.
     """
-    accuracies = {}
-    for usual in set(USUAL_NORMALISATIONS) - {(victim.preprocessing.mean, victim.preprocessing.std)}:
-        now_right, new_losses = _outcomes(victim, examples, usual)
+    own, accuracies = (victim.preprocessing.mean, victim.preprocessing.std), {}
+    is_right, losses = _outcomes(victim, examples, own, runtime)
+    for usual in set(USUAL_NORMALISATIONS) - {own}:
+        now_right, new_losses = _outcomes(victim, examples, usual, runtime)
         is_more_accurate = now_right.mean() > is_right.mean() and now_right.mean() >= limit
         if is_more_accurate and wilcoxon(losses - new_losses, alternative="greater").pvalue < SIGNIFICANCE:
-            accuracies[usual] = now_right.mean().item()
+            accuracies[usual] = now_right.mean()
     if not accuracies:
         return None
     best = max(accuracies, key=accuracies.__getitem__)
@@ -78,16 +78,18 @@ def _better_normalisation(
     return f"{accuracies[best]:.0%} with victim.mean=[{mean}] victim.std=[{std}]"
 
 
-def _outcomes(victim: Victim, examples: Sequence[Example], normalisation: tuple | None = None) -> tuple[Tensor, Tensor]:
-    """Return 1 or 0 for whether each image is classified rightly, and its cross-entropy."""
-    parts = []
-    with progress_bar("Checking the victim", len(examples), "image", delay=3) as bar:
-        for batch, images in batches(examples, victim.preprocessing):
-            images = images.to(victim.device)
-            if normalisation:  # The victim's own is undone in advance.
-                mean, std = (images.new_tensor(values).view(3, 1, 1) for values in normalisation)
-                images = (images - mean) / std * victim.std + victim.mean
-            parts.append(victim.outputs(images).cpu().double())
-            bar.update(len(batch))
-    logits, labels = torch.cat(parts), torch.tensor([example.label for example in examples])
-    return (logits.argmax(dim=1) == labels).double(), functional.cross_entropy(logits, labels, reduction="none")
+def _outcomes(victim: Victim, examples: Sequence[Example], normalisation: tuple, runtime: Runtime) -> list[np.ndarray]:
+    """Return whether each image is classified rightly under this mean and std, and its cross-entropy."""
+
+    def compute(batch: list[Example], images: Tensor) -> dict[str, Any]:
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in normalisation)
+        # The victim's own normalisation is undone in advance.
+        images = ((images - mean) / std).to(runtime.device) * victim.to(runtime.device).std + victim.mean
+        logits, labels = victim.outputs(images).cpu().double(), torch.tensor([example.label for example in batch])
+        losses = functional.cross_entropy(logits, labels, reduction="none")
+        return {"is_right": (logits.argmax(dim=1) == labels).numpy(), "loss": losses.numpy()}
+
+    table = ChunkedTable(runtime.store, {"victim": victim.fingerprint, "normalisation": normalisation})
+    request = Request(table, [short_key(example.identity, example.label) for example in examples], {"": compute})
+    compute_missing([request], examples, victim.preprocessing, runtime, "Checking the victim")
+    return [column.to_numpy() for column in request.read().select(["is_right", "loss"]).columns]

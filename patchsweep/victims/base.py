@@ -1,11 +1,8 @@
-"""The model under attack, as the rest of the pipeline sees it.
-
-What differs between classification and detection is abstract here: what an answer is, and when one keeps the clean one.
-"""
+"""The model under attack, as the rest of the pipeline sees it."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Set
 from dataclasses import asdict
 from functools import cached_property, partial
 from itertools import islice
@@ -15,16 +12,17 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from patchsweep.devices import bytes_kept_for_gradient, float32_arithmetic
 from patchsweep.errors import InputError
-from patchsweep.hashing import digest
+from patchsweep.runtime.devices import bytes_kept_for_gradient, float32_arithmetic
+from patchsweep.runtime.fingerprints import code_fingerprint
+from patchsweep.runtime.hashing import digest
 from patchsweep.schema import Schema
+from patchsweep.tasks import CLASSIFICATION
+from patchsweep.tasks.base import Predictions, Task
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.prepare import prepare, tensors_of
 from patchsweep.victims.preprocessing import Preprocessing
 
-# One answer per image, on the CPU: (N,) class indices, or N tensors of boxes.
-Answers = Tensor | Sequence[Tensor]
 UNMASK = (
     "Take rounding, no_grad, inference_mode and detach out of its forward (x + (x.round() - x).detach() rounds and "
     "keeps the gradient), or test given patches with attack=file."
@@ -34,8 +32,8 @@ UNMASK = (
 class Victim(nn.Module, ABC):
     """Takes (N, 3, H, W) images in [0, 1]. Frozen, and always in eval mode."""
 
-    finds_boxes: ClassVar[bool]
-    usual_target: ClassVar[str]
+    task: ClassVar[Task]
+    usual_layer: ClassVar[str]  # What `early_layer` looks for, in words.
     # Whether the mean and the std came with the weights, and so cannot be a wrong guess.
     has_own_normalisation = False
     mean: Tensor
@@ -58,6 +56,10 @@ class Victim(nn.Module, ABC):
         self.image_size = preprocessing.input_size[1:]
         self.weights_digest = weights_digest(model)
         self.fingerprint = digest(repr(model), self.weights_digest, asdict(preprocessing))
+        if source is None:  # The model is the user's own code, which may be edited.
+            self.fingerprint = digest(self.fingerprint, code_fingerprint(model.eval()))
+        self.warnings: list[str] = []
+        self.default_target: str | int = self.task.default_target
         self.model = prepare(model, preprocessing.input_size, self.check_outputs)
         self.memory_format = torch.contiguous_format if self.model is model else torch.channels_last
         self._original = [model]  # In a list, so that it is no submodule and stays out of moves and checkpoints.
@@ -66,22 +68,12 @@ class Victim(nn.Module, ABC):
         self.eval()
 
     @abstractmethod
-    def check_outputs(self, outputs: object) -> None:
-        """Raise InputError unless the model's outputs are those of this task."""
+    def check_outputs(self, outputs: object) -> Any:
+        """Return the tensors among the model's outputs, or raise InputError unless they are those of this task."""
 
     @abstractmethod
-    def decide(self, outputs: Any) -> Answers: ...
-
-    @abstractmethod
-    def gather(self, answers: Sequence[Tensor]) -> Answers:
-        """Single answers as a batch."""
-
-    @abstractmethod
-    def tally(self, answer: Tensor, clean: Tensor) -> int:
-        """A number for the records, which equals the clean answer's own exactly when `answer` keeps that one."""
-
-    @abstractmethod
-    def describe(self, answer: Tensor) -> str: ...
+    def decode(self, outputs: Any) -> Predictions:
+        """Turn a batch's raw outputs into predictions."""
 
     @abstractmethod
     def early_layer(self) -> str | None:
@@ -90,6 +82,10 @@ class Victim(nn.Module, ABC):
     @abstractmethod
     def response(self) -> Tensor:
         """Some outputs for the probe. They tell apart models whose weights agree and whose `forward` does not."""
+
+    def record(self) -> dict[str, Any]:
+        """Return what a saved defense needs to load this victim again."""
+        return {"victim": self.name, "source": self.source}
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
@@ -118,23 +114,32 @@ class Victim(nn.Module, ABC):
             raise FloatingPointError("The victim's outputs on an image are not finite.")
         return outputs
 
-    def predict(self, images: Tensor) -> Answers:
-        return self.decide(self.outputs(images))
+    def predict(self, images: Tensor) -> Predictions:
+        return self.decode(self.outputs(images))
+
+    def describe(self, prediction: Tensor) -> str:
+        return self.task.describe(prediction, self.classes.names)
+
+    def draw(self, image: Tensor, prediction: Tensor) -> Tensor:
+        return self.task.draw(image, prediction, self.classes.names)
 
     def predict_each(self, images: Iterable[Tensor]) -> list[Tensor]:
         """For (3, H, W) images that are made as they are needed, so that only one batch of them exists at a time."""
-        waiting, answers = iter(images), list[Tensor]()
-        while batch := list(islice(waiting, self.copies_together)):
-            answers.extend(self.predict(torch.stack(batch).to(self.device)))
-        return answers
+        waiting, predictions = iter(images), list[Tensor]()
+        while batch := list(islice(waiting, self.copies_per_batch)):
+            predictions.extend(self.predict(torch.stack(batch).to(self.device)))
+        return predictions
 
     @property
-    def copies_together(self) -> int:
+    def copies_per_batch(self) -> int:
         """How many altered copies of an image share a batch. A larger one would leave a CPU's cache."""
         return 4 if self.device.type == "cpu" else 64
 
-    @cached_property
     def bytes_per_image(self) -> int:
+        return self._bytes_per_image
+
+    @cached_property
+    def _bytes_per_image(self) -> int:
         """An ample guess at the memory of a pass with gradients: in float32, with no layer folded away."""
         one, two = (
             bytes_kept_for_gradient(partial(self, unprepared=True), self.probe().repeat(count, 1, 1, 1))
@@ -177,7 +182,7 @@ class Victim(nn.Module, ABC):
 class VictimSource(Schema):
     """The `victim` group."""
 
-    finds_boxes: ClassVar[bool] = False
+    task: ClassVar[Task] = CLASSIFICATION
     takes_bfloat16: ClassVar[bool] = True
 
     min_accuracy: Annotated[float, Field(ge=0, le=1)] | None = None

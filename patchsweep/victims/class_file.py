@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from patchsweep.errors import InputError
-from patchsweep.files import read_text
+from patchsweep.runtime.files import read_text
 
 MOST_BYTES = 10_000_000
 NUMBERED_LINE = re.compile(r"(\d+)\s*[\s:,;.]\s*(\S.*)")

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from patchsweep.errors import first_line
-from patchsweep.victims.base import Victim
 from patchsweep.victims.prepare import tensors_of
 
 log = logging.getLogger(__name__)
@@ -17,8 +16,8 @@ log = logging.getLogger(__name__)
 class Compiled:
     """Compiling is on by default on a GPU, so a model or a machine that cannot do it must still get its patch."""
 
-    def __init__(self, victim: Victim, mode: str) -> None:
-        self.victim, self.mode = victim, mode
+    def __init__(self, forward: Callable[[Tensor], Any], mode: str) -> None:
+        self.forward, self.mode = forward, mode
         self._run: Callable[[Tensor], Any] | None = None
 
     def __call__(self, images: Tensor) -> Any:
@@ -27,11 +26,11 @@ class Compiled:
 
     def _tried(self, images: Tensor) -> Callable[[Tensor], Any]:
         """The backward pass is compiled on its first use, so the trial has one."""
-        compiled = torch.compile(self.victim.forward, mode=self.mode, dynamic=False)
+        compiled = torch.compile(self.forward, mode=self.mode, dynamic=False)
         try:
             trial = images.detach().requires_grad_()
             torch.autograd.grad(tensors_of(compiled(trial))[-1].sum(), trial)
         except Exception as error:  # The compiler's stages share no base class.
             log.warning("The victim runs uncompiled: %s", first_line(error))
-            return self.victim
+            return self.forward
         return compiled

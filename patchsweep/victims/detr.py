@@ -7,9 +7,9 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
-from patchsweep.devices import sent
 from patchsweep.errors import InputError
-from patchsweep.files import modified
+from patchsweep.runtime.devices import to_device_of
+from patchsweep.runtime.files import modified
 from patchsweep.schema import UserPath
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.hub import pretrained
@@ -38,7 +38,7 @@ class _Proposing(nn.Module):
         # The last class stands for no object.
         probabilities = outputs.logits.float().softmax(dim=2)
         corners = box_convert(outputs.pred_boxes.float(), "cxcywh", "xyxy")
-        return corners * sent([width, height] * 2, corners), probabilities[..., :-1], 1 - probabilities[..., -1]
+        return corners * to_device_of([width, height] * 2, corners), probabilities[..., :-1], 1 - probabilities[..., -1]
 
 
 @lru_cache(maxsize=1)

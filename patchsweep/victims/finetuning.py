@@ -4,7 +4,6 @@ import copy
 import logging
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pandas as pd
@@ -16,18 +15,18 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 from torchvision.transforms import Normalize
 
-from patchsweep import layout
-from patchsweep.checkpoints import Checkpoints
 from patchsweep.data.example import Example, batches, load_batch
 from patchsweep.data.splits import Splits
-from patchsweep.devices import float32_arithmetic
 from patchsweep.errors import InputError
-from patchsweep.files import write_tensors
-from patchsweep.hashing import digest
-from patchsweep.progress import progress_bar
+from patchsweep.runtime import layout
+from patchsweep.runtime.checkpoints import Checkpoints
+from patchsweep.runtime.devices import float32_arithmetic
+from patchsweep.runtime.files import write_tensors
+from patchsweep.runtime.hashing import digest
+from patchsweep.runtime.settings import Runtime
+from patchsweep.runtime.store import Entry, locked
+from patchsweep.runtime.supervised import Supervised
 from patchsweep.schema import Schema
-from patchsweep.store import Entry, locked
-from patchsweep.supervised import Supervised
 from patchsweep.victims.classifier import Classifier
 
 log = logging.getLogger(__name__)
@@ -46,35 +45,26 @@ class Finetuning(Schema):
     learning_rate: PositiveFloat
 
     def fit(
-        self,
-        victim: Classifier,
-        splits: Splits,
-        classes: int,
-        store: Path,
-        *,
-        seed: int,
-        device: str,
-        precision: str,
-        checkpoint_seconds: float,
-        show: bool,
+        self, victim: Classifier, splits: Splits, classes: int, runtime: Runtime
     ) -> tuple[dict[str, Tensor], pd.DataFrame]:
-        """The weights, and one row per epoch."""
+        """Return the weights, and one row per epoch."""
+        store, seed, trainer = runtime.store, runtime.seed, runtime.trainer
         recipe = {
             "method": METHOD_VERSION,
             "victim": victim.fingerprint,
             "images": digest([[(e.identity, e.label) for e in part] for part in (splits.train, splits.validation)]),
             "classes": classes,
             "seed": seed,
-            "whole": self.model_dump() | {"precision": precision} if self.mode == "full" else None,
+            "whole": self.model_dump() | {"precision": trainer.arithmetic} if self.mode == "full" else None,
         }
         entry = Entry(store, "victims", recipe)
-        checkpoints = Checkpoints(store, [entry], checkpoint_seconds)
+        checkpoints = Checkpoints(store, [entry], trainer.checkpoint_seconds, "epochs")
         with locked([entry]):
             if entry.is_intact():
                 log.info("Victim: from the store")
             else:
-                model = with_head(victim, classes).to(device)
-                epochs = _fit_head(model, victim, splits, seed, show).assign(stage="head")
+                model = with_head(victim, classes).to(trainer.device)
+                epochs = _fit_head(model, victim, splits, runtime).assign(stage="head")
                 if self.mode == "full":
                     # In eval mode: the head was fitted to the features that BatchNorm's stored statistics give.
                     network = nn.Sequential(
@@ -84,16 +74,14 @@ class Finetuning(Schema):
                         network.requires_grad_(), self.learning_rate, epochs.validation_loss.min()
                     )
                     later = training.learn(
-                        *(splits.train, splits.validation),
+                        *(splits.train, splits.validation, trainer),
                         batch_size=self.batch_size,
                         max_epochs=self.epochs,
                         patience=self.patience,
                         seed=seed,
-                        device=device,
-                        precision=precision,
                         checkpoints=checkpoints,
                         collate=partial(_collated, victim),
-                        label="Fine-tuning" if show else None,
+                        label="Fine-tuning",
                     )
                     epochs = pd.concat([epochs, later.assign(stage="full")])
                 with entry.writing() as folder:
@@ -125,10 +113,10 @@ def _collated(victim: Classifier, examples: Sequence[Example]) -> tuple[Tensor, 
     return load_batch(examples, victim.preprocessing).contiguous(memory_format=victim.memory_format), _labels(examples)
 
 
-def _fit_head(model: Any, victim: Classifier, splits: Splits, seed: int, show: bool) -> pd.DataFrame:
+def _fit_head(model: Any, victim: Classifier, splits: Splits, runtime: Runtime) -> pd.DataFrame:
     """On features that are computed once. They are standardised for the fit, and that is folded into the weights."""
     head = model.get_classifier()
-    features = _head_inputs(model, victim, splits.train + splits.validation, show)
+    features = _head_inputs(model, victim, splits.train + splits.validation, runtime)
     count = len(splits.train)
     centre = features[:count].mean(dim=0)
     spread = (features[:count] - centre).square().mean().sqrt().clamp(min=1e-12)
@@ -139,10 +127,11 @@ def _fit_head(model: Any, victim: Classifier, splits: Splits, seed: int, show: b
     epochs = _Classification(linear, HEAD_RATE).learn(
         TensorDataset(standard[:count], _labels(splits.train)),
         TensorDataset(standard[count:], _labels(splits.validation)),
+        runtime.trainer.on_cpu(),
         batch_size=HEAD_BATCH,
         max_epochs=HEAD_EPOCHS,
         patience=HEAD_PATIENCE,
-        seed=seed,
+        seed=runtime.seed,
     )
     with torch.no_grad():
         head.weight.copy_((linear.weight / spread).view_as(head.weight))
@@ -150,11 +139,11 @@ def _fit_head(model: Any, victim: Classifier, splits: Splits, seed: int, show: b
     return epochs
 
 
-def _head_inputs(model: Any, victim: Classifier, examples: Sequence[Example], show: bool) -> Tensor:
+def _head_inputs(model: Any, victim: Classifier, examples: Sequence[Example], runtime: Runtime) -> Tensor:
     head, features = model.get_classifier(), []
     victim.to(head.weight.device)
     keep = head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1).cpu()))
-    bar = progress_bar("Computing features", len(examples), "image", show=show)
+    bar = runtime.progress("Computing features", len(examples))
     with keep, torch.no_grad(), float32_arithmetic(), bar:
         for batch, images in batches(examples, victim.preprocessing):
             model(victim.normalised(images.to(victim.device)))

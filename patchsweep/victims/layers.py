@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from patchsweep.errors import InputError, some_of, suggestion
-from patchsweep.victims.base import Answers, Victim
+from patchsweep.tasks.base import Predictions
+from patchsweep.victims.base import Victim
 from patchsweep.victims.prepare import tensors_of
 
 # Maps a layer's position among the spliced ones, and its output, to the output that takes its place.
@@ -22,23 +23,23 @@ class _Reached(Exception):
 
 
 @contextmanager
-def listening(modules: list[nn.Module], *, stop: bool = False) -> Iterator[dict[nn.Module, Tensor]]:
+def channel_sums_of(modules: list[nn.Module], *, stop: bool = False) -> Iterator[dict[nn.Module, Tensor]]:
     """Collect the channel sum of each module's first (N, C, H, W) output."""
-    heard: dict[nn.Module, Tensor] = {}
+    collected: dict[nn.Module, Tensor] = {}
 
-    def listen(module: nn.Module, _inputs: object, output: object) -> None:
-        if module not in heard and isinstance(output, Tensor) and output.ndim == 4:
-            heard[module] = output.sum(dim=1)
+    def collect(module: nn.Module, _inputs: object, output: object) -> None:
+        if module not in collected and isinstance(output, Tensor) and output.ndim == 4:
+            collected[module] = output.sum(dim=1)
             if stop:
                 raise _Reached
 
     with ExitStack() as hooks, suppress(_Reached):
         for module in modules:
-            hooks.enter_context(module.register_forward_hook(listen))
-        yield heard
+            hooks.enter_context(module.register_forward_hook(collect))
+        yield collected
 
 
-def located(victim: Victim, layers: Sequence[str], key: str) -> tuple[list[nn.Module], list[nn.Module | None]]:
+def find_layers(victim: Victim, layers: Sequence[str], key: str) -> tuple[list[nn.Module], list[nn.Module | None]]:
     """The named layers and their twins. Preparing merges and reorders layers, so a twin is known by its output."""
     named = dict(victim.original.named_modules())
     wanted, offered = (_channel_sums(victim, unprepared=unprepared) for unprepared in (True, False))
@@ -57,11 +58,11 @@ def early_layers(victim: Victim) -> str:
     return some_of(islice(spatial, 3)) or "one with an (N, C, H, W) output"
 
 
-class Splice:
+class FeatureEditor:
     """Forward passes in which the outputs of `layers` are edited. The victim is as it was after each."""
 
     def __init__(self, victim: Victim, layers: Sequence[str], key: str) -> None:
-        named, twins = located(victim, layers, key)
+        named, twins = find_layers(victim, layers, key)
         self.victim, self._modules, self._unprepared = victim, named, True
         if all(twin is not None for twin in twins):
             # A layer with an equal output may still feed other layers than the named one does.
@@ -70,10 +71,14 @@ class Splice:
             if not all(map(_agree, tensors_of(self._outputs(victim.probe(), _striped)), tensors_of(expected))):
                 self._modules, self._unprepared = named, True
 
-    def predict(self, images: Tensor, edit: Edit) -> Answers:
-        return self.victim.decide(self._outputs(images, edit))
+    def predict(self, images: Tensor, edit: Edit) -> Predictions:
+        return self.victim.decode(self._outputs(images, edit))
 
     def _outputs(self, images: Tensor, edit: Edit) -> Any:
+        return self.outputs(images, edit, self.victim.outputs)
+
+    def outputs(self, images: Tensor, edit: Edit, forward: Callable[..., Any]) -> Any:
+        """`forward` is the victim, or its `outputs` where no gradient is needed."""
         waiting = set(range(len(self._modules)))
 
         def replace_first(position: int, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
@@ -85,7 +90,7 @@ class Splice:
         with ExitStack() as hooks:
             for position, module in enumerate(self._modules):
                 hooks.enter_context(module.register_forward_hook(partial(replace_first, position)))
-            return self.victim.outputs(images, unprepared=self._unprepared)
+            return forward(images, unprepared=self._unprepared)
 
 
 def _striped(position: int, output: Tensor) -> Tensor:
@@ -98,6 +103,6 @@ def _agree(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _channel_sums(victim: Victim, *, unprepared: bool) -> dict[nn.Module, Tensor]:
-    with listening(list((victim.original if unprepared else victim.model).modules())) as heard:
+    with channel_sums_of(list((victim.original if unprepared else victim.model).modules())) as collected:
         victim.outputs(victim.probe(), unprepared=unprepared)
-    return heard
+    return collected

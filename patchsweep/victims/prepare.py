@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.optimization import fuse
 
-from patchsweep.devices import float32_arithmetic
 from patchsweep.errors import InputError, first_line
+from patchsweep.runtime.devices import float32_arithmetic
 from patchsweep.victims.frozen_conv import freeze_convolutions
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,18 @@ def tensors_of(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 @float32_arithmetic()
-def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: Callable[[object], None]) -> nn.Module:
+def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: Callable[[object], Any]) -> nn.Module:
     """A frozen copy with BatchNorm folded away and channels-last weights, if it gives the same outputs."""
     plain = model.eval().requires_grad_(False)
     probe = torch.randn(2, *input_size, generator=torch.Generator().manual_seed(0))
     try:
-        expected = plain(probe)
+        outputs = plain(probe)
     except (RuntimeError, AssertionError) as error:
         raise InputError(
             f"The victim cannot take images of {input_size[1]} × {input_size[2]} px ({first_line(error)}). "
-            "Check victim.input_size."
+            "Check victim.input_size. It gets three channels, and is first run on the CPU."
         ) from error
-    check_outputs(expected)
+    expected = check_outputs(outputs)
     if not all(tensor.isfinite().all() for tensor in tensors_of(expected)):
         raise InputError("The victim's outputs are not finite, so its weights are damaged. Check victim.checkpoint.")
 
@@ -43,7 +43,7 @@ def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: C
     with suppress(Exception):
         prepared = freeze_convolutions(_fold_batch_norm(copy.deepcopy(plain))).requires_grad_(False)
         prepared.to(memory_format=torch.channels_last)
-        actual = prepared(probe.contiguous(memory_format=torch.channels_last))
+        actual = check_outputs(prepared(probe.contiguous(memory_format=torch.channels_last)))
         pairs = zip(tensors_of(actual), tensors_of(expected), strict=True)
         if all((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() for ours, theirs in pairs):
             return prepared

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from patchsweep.data.example import Example
-from patchsweep.devices import float32_arithmetic
-from patchsweep.store import Entry, locked
+from patchsweep.data.example import Example, load_batch
+from patchsweep.runtime.devices import float32_arithmetic
+from patchsweep.runtime.store import Entry, locked
 from patchsweep.victims.base import Victim
 
 METHOD_VERSION = 1
@@ -29,14 +29,15 @@ def saliency_map(victim: Victim, image: Tensor, label: int | None) -> Tensor:
     return length / length.max()
 
 
-def stored_saliency(victim: Victim, store: Path, examples: Sequence[Example], images: Tensor) -> Tensor:
-    """(N, H, W) maps, each computed once for all the steps, cells and jobs that need it."""
+def stored_saliency(victim: Victim, store: Path, examples: Sequence[Example]) -> Tensor:
+    """Return (N, H, W) maps, each computed once for all the steps, cells and jobs that need it."""
     maps = []
-    for example, image in zip(examples, images, strict=True):
+    for example in examples:
         recipe = {"method": METHOD_VERSION, "victim": victim.fingerprint, "image": [example.identity, example.label]}
         entry = Entry(store, "saliency", recipe)
         with locked([entry]):
             if not entry.is_intact():
+                [image] = load_batch([example], victim.preprocessing)
                 with entry.writing() as folder:
                     save_file({"map": saliency_map(victim, image, example.label).half()}, folder / "map.safetensors")
         maps.append(load_file(entry.folder / "map.safetensors")["map"].float())

@@ -17,8 +17,8 @@ from torch import nn
 
 from patchsweep.data.splits import known_images
 from patchsweep.errors import InputError, first_line, some_of, suggestion
-from patchsweep.files import modified, read_about
-from patchsweep.privacy import public_name
+from patchsweep.runtime.files import modified, read_about
+from patchsweep.runtime.privacy import public_name
 from patchsweep.schema import UserPath
 from patchsweep.victims.base import VictimSource
 from patchsweep.victims.checkpoint import Checkpoint, load_checkpoint

@@ -10,8 +10,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.defenses.autoencoding import AutoencoderTraining, stored_autoencoder
+from patchsweep.defenses.autoencoding import AutoencoderTraining, stored_weights
+from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Schema
 
 # Raise this with any change to the code that alters a fitted autoencoder, so that the old ones are not reused.
@@ -30,12 +30,10 @@ class MaskTraining(Schema):
     batch_size: Annotated[int, Field(ge=2, le=4096)]
     learning_rate: PositiveFloat
 
-    def fit(self, bench: Workbench) -> nn.Module:
-        grid = grid_of(bench.victim.image_size)
+    def fit(self, image_size: Sequence[int], runtime: Runtime) -> dict[str, Tensor]:
+        grid = grid_of(image_size)
         recipe = {"method": ["jedi", METHOD_VERSION], "training": self.model_dump(), "grid": grid}
-        return stored_autoencoder(
-            bench, recipe, lambda: _network(math.prod(grid)), lambda *given: _Training(self, grid, *given)
-        )
+        return stored_weights(recipe, lambda random: _Training(self, grid, mask_autoencoder(grid), random), runtime)
 
 
 def grid_of(image_size: Sequence[int]) -> tuple[int, int]:
@@ -65,7 +63,8 @@ def drawn_masks(count: int, grid: tuple[int, int], random: np.random.Generator) 
     return (inside & ((kind != 1) | (down**2 <= 1 - across**2)) & ((kind != 2) | (across <= down))).any(dim=1)
 
 
-def _network(cells: int) -> nn.Module:
+def mask_autoencoder(grid: tuple[int, int]) -> nn.Module:
+    cells = math.prod(grid)
     return nn.Sequential(nn.Linear(cells, HIDDEN), nn.Sigmoid(), nn.Linear(HIDDEN, cells), nn.Sigmoid())
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import cv2
@@ -10,11 +11,19 @@ from pydantic import Field
 from skimage.measure import label
 from torch import Tensor
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.defenses.base import Defense, Dial
-from patchsweep.defenses.dialled import MaskingGuard
-from patchsweep.defenses.jedi.autoencoder import MaskTraining, completed
+from patchsweep.data.splits import Splits
+from patchsweep.defenses.autoencoding import with_weights
+from patchsweep.defenses.base import (
+    Candidates,
+    Defense,
+    DefenseState,
+)
+from patchsweep.defenses.jedi.autoencoder import MaskTraining, completed, grid_of, mask_autoencoder
+from patchsweep.defenses.masking import MaskingModel
 from patchsweep.defenses.windows import as_array, entropy, grey_windows, painted, smallest_window
+from patchsweep.runtime.settings import Runtime
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
 
 SMALLEST_REGION, INPAINTING_RADIUS = 0.005, 3
 
@@ -35,17 +44,20 @@ STATISTICS = {
 
 
 class Jedi(Defense):
-    dial = "tolerance"
+    hyperparameter = "tolerance"
 
-    tolerance: Dial[float]
+    tolerance: Candidates[float]
     cut: Annotated[float, Field(gt=0, lt=1)] | None
     training: MaskTraining
 
-    def guard(self, bench: Workbench) -> "JediGuard":
-        return JediGuard(self, bench)
+    def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
+        return DefenseState({} if self.cut is None else self.training.fit(victim.image_size, runtime))
+
+    def wrap(self, victim: Victim, state: DefenseState) -> "JediModel":
+        return JediModel(self, victim, state)
 
 
-def suspicion(image: Tensor) -> Tensor:
+def entropy_excess(image: Tensor) -> Tensor:
     """(H, W): the tolerance below which a pixel's entropy exceeds τ, for one of the three windows."""
     maps = []
     for factor, known in STATISTICS.items():
@@ -62,17 +74,18 @@ def without_specks(mask: Tensor) -> Tensor:
     return mask & (regions.flatten().bincount() >= SMALLEST_REGION * mask.numel())[regions]
 
 
-class JediGuard(MaskingGuard):
-    def __init__(self, settings: Jedi, bench: Workbench) -> None:
-        self.cut, self.network = settings.cut, None if settings.cut is None else settings.training.fit(bench)
-        super().__init__(settings, bench.victim, depends_on=(bench.seed,))
+class JediModel(MaskingModel):
+    def __init__(self, defense: Jedi, victim: Victim, state: DefenseState) -> None:
+        super().__init__(defense, victim, state)
+        build = partial(mask_autoencoder, grid_of(victim.image_size))
+        self.network = with_weights(build, state.tensors) if state.tensors else None
 
     def masks(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
-        levels = suspicion(image)
+        levels = entropy_excess(image)
         masks = [without_specks(levels > tolerance) for tolerance in values]
-        if self.network is None or self.cut is None:
+        if self.network is None:
             return masks
-        return [completed(self.network, mask) > self.cut if mask.any() else mask for mask in masks]
+        return [completed(self.network, mask) > self.defense.cut if mask.any() else mask for mask in masks]
 
     def filled(self, image: Tensor, mask: Tensor) -> Tensor:
         # OpenCV would hand back the image, patch and all, when no pixel is left to fill from.

@@ -1,5 +1,6 @@
 """NutNet's autoencoder, and the destructive training that makes it reconstruct clean blocks and wreck noisy ones."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import pairwise
 from typing import Annotated, Literal
@@ -10,12 +11,13 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.data.example import batches
-from patchsweep.defenses.autoencoding import AutoencoderTraining, stored_autoencoder
-from patchsweep.geometry.patch import to_bytes
-from patchsweep.hashing import digest
+from patchsweep.data.example import Example, batches
+from patchsweep.defenses.autoencoding import AutoencoderTraining, stored_weights
+from patchsweep.runtime.hashing import digest
+from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Schema
+from patchsweep.transforms.patch import to_bytes
+from patchsweep.victims.base import Victim
 
 # Raise this with any change to the code that alters a fitted autoencoder, so that the old ones are not reused.
 METHOD_VERSION = 1
@@ -35,8 +37,8 @@ class DestructiveTraining(Schema):
     learning_rate: PositiveFloat
     noise: Literal["gaussian", "uniform"]
 
-    def fit(self, bench: Workbench, block: Block) -> nn.Module:
-        examples, preprocessing = bench.examples[: self.images], bench.victim.preprocessing
+    def fit(self, victim: Victim, examples: Sequence[Example], block: Block, runtime: Runtime) -> dict[str, Tensor]:
+        preprocessing = victim.preprocessing
         recipe = {
             "method": ["nutnet", METHOD_VERSION],
             "training": self.model_dump(),
@@ -45,12 +47,14 @@ class DestructiveTraining(Schema):
             "preprocessing": asdict(preprocessing),
         }
 
-        def training(network: nn.Module, random: np.random.Generator) -> _Training:
-            margins = (0, max(0, block - bench.victim.image_size[1]), 0, max(0, block - bench.victim.image_size[0]))
+        def training(random: np.random.Generator) -> _Training:
+            margins = (0, max(0, block - victim.image_size[1]), 0, max(0, block - victim.image_size[0]))
             parts = (functional.pad(images, margins, "replicate") for _, images in batches(examples, preprocessing))
-            return _Training(self, block, torch.cat([to_bytes(part) for part in parts]), network, random)
+            return _Training(
+                self, block, torch.cat([to_bytes(part) for part in parts]), block_autoencoder(block), random
+            )
 
-        return stored_autoencoder(bench, recipe, lambda: block_autoencoder(block), training)
+        return stored_weights(recipe, training, runtime)
 
 
 def block_autoencoder(block: Block) -> nn.Module:

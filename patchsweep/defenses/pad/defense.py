@@ -1,37 +1,49 @@
 """`defense=pad`: from the coarse region to whole segments."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.defenses.base import Defense, Dial
-from patchsweep.defenses.dialled import MaskingGuard
+from patchsweep.data.splits import Splits
+from patchsweep.defenses.base import (
+    Candidates,
+    Defense,
+    DefenseState,
+)
+from patchsweep.defenses.masking import MaskingModel
 from patchsweep.defenses.pad.heat import cleaned, heat_map, hottest
 from patchsweep.defenses.pad.segmenter import load_sam, segments
-from patchsweep.devices import float32_arithmetic
+from patchsweep.runtime.devices import float32_arithmetic
+from patchsweep.runtime.settings import Runtime
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim, weights_digest
 
 MOST_ALREADY_REMOVED = 0.1
 
 
 class Pad(Defense):
-    dial = "percentile"
+    hyperparameter = "percentile"
 
-    percentile: Dial[Annotated[float, Field(ge=0, le=100)]]
+    percentile: Candidates[Annotated[float, Field(ge=0, le=100)]]
     overlap: Annotated[float, Field(ge=0, lt=1)]
     information_weight: Annotated[float, Field(ge=0, le=1)]
     segmenter: str | None
     prompts: Literal["region", "all"]
 
-    def check(self, bench: Workbench) -> None:
+    def check(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> None:
         if self.segmenter:
             load_sam(self.segmenter)
 
-    def guard(self, bench: Workbench) -> "PadGuard":
-        return PadGuard(self, bench)
+    def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
+        # Testing stays in float32 unless the user asks.
+        is_mixed = runtime.trainer.precision is not None and runtime.trainer.arithmetic == "bf16-mixed"
+        return DefenseState(facts={"bfloat16": is_mixed})
+
+    def wrap(self, victim: Victim, state: DefenseState) -> "PadModel":
+        return PadModel(self, victim, state)
 
 
 def removed(candidates: Tensor, region: Tensor, overlap: float) -> Tensor:
@@ -43,22 +55,20 @@ def removed(candidates: Tensor, region: Tensor, overlap: float) -> Tensor:
     return mask
 
 
-class PadGuard(MaskingGuard):
-    def __init__(self, settings: Pad, bench: Workbench) -> None:
-        # Testing stays in float32 unless the user asks.
-        self.is_mixed = bench.trainer.precision is not None and bench.trainer.arithmetic == "bf16-mixed"
-        super().__init__(settings, bench.victim, depends_on=(self.is_mixed,))
-        self.settings, self.trainer = settings, bench.trainer
+class PadModel(MaskingModel):
+    def behaviour(self) -> Any:
+        return self.defense.segmenter and weights_digest(load_sam(self.defense.segmenter))
 
     def masks(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
-        heat = heat_map(image, self.settings.information_weight)
+        heat = heat_map(image, self.defense.information_weight)
         regions = [cleaned(hottest(heat, percentile)) for percentile in values]
-        if not self.settings.segmenter:
+        if not self.defense.segmenter:
             return regions
-        prompted = regions if self.settings.prompts == "region" else [torch.ones_like(region) for region in regions]
-        with float32_arithmetic(), torch.autocast(self.trainer.device, torch.bfloat16, enabled=self.is_mixed):
-            found = segments(load_sam(self.settings.segmenter).to(self.trainer.device), image, prompted)
-        return [removed(*pair, self.settings.overlap) for pair in zip(found, regions, strict=True)]
+        prompted = regions if self.defense.prompts == "region" else [torch.ones_like(region) for region in regions]
+        device = self.victim.device
+        with float32_arithmetic(), torch.autocast(device.type, torch.bfloat16, enabled=self.state.facts["bfloat16"]):
+            found = segments(load_sam(self.defense.segmenter).to(device), image, prompted)
+        return [removed(*pair, self.defense.overlap) for pair in zip(found, regions, strict=True)]
 
     def filled(self, image: Tensor, mask: Tensor) -> Tensor:
         return image * ~mask

@@ -1,26 +1,35 @@
 """`defense=saliuitl`: its settings, and the way from them to a fitted defense."""
 
+from pathlib import Path
 from typing import Annotated
 
+import torch
 from pydantic import Field
+from torch import Tensor
 
-from patchsweep.attacks.base import Workbench
-from patchsweep.data.splits import known_images
-from patchsweep.defenses.base import Defense
+from patchsweep.data.splits import Splits, known_images
+from patchsweep.defenses.base import (
+    Defense,
+    DefenseState,
+)
 from patchsweep.defenses.saliuitl.detector import load_saved
-from patchsweep.defenses.saliuitl.ensemble import MOST_CELLS, Ensemble
-from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
+from patchsweep.defenses.saliuitl.ensemble import ATTRIBUTES, MOST_CELLS, Ensemble
+from patchsweep.defenses.saliuitl.model import SaliuitlModel
 from patchsweep.defenses.saliuitl.recovery import Recovery, RecoverySettings
 from patchsweep.defenses.saliuitl.training import Training
 from patchsweep.errors import InputError
+from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Many, UserPath
-from patchsweep.victims.tap import tap_of
+from patchsweep.tasks import DETECTION
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
+from patchsweep.victims.features import feature_extractor
 
 FALSE_ALARM_RATES = (0.02, 0.01, 0.05, 0.1, 0.2, 0.5)
 
 
 class Saliuitl(Defense, Ensemble):
-    dial = "false_alarm_rate"
+    hyperparameter = "false_alarm_rate"
 
     path: UserPath | None
     layer: str | None
@@ -42,28 +51,47 @@ class Saliuitl(Defense, Ensemble):
     def ensemble(self) -> Ensemble:
         return Ensemble(**self.model_dump(include=set(Ensemble.model_fields)))
 
+    @staticmethod
+    def attributes_of(feature_maps: Tensor, **settings: float) -> Tensor:
+        """Return the raw (N, 4, thresholds) attributes of (N, H, W) maps."""
+        maps, parsed = torch.as_tensor(feature_maps), Ensemble.parse({"attributes": ATTRIBUTES} | settings)
+        if maps.ndim != 3 or 0 in maps.shape[1:]:
+            raise InputError(
+                f"feature_maps must have the shape (N, H, W), not {tuple(maps.shape)}. Sum over the channels."
+            )
+        return torch.from_numpy(parsed.curves(maps.detach().to("cpu", torch.float64).contiguous().numpy()))
+
     def known_images(self) -> set[str]:
         return known_images(load_saved(self.path).about) if self.path else set()
 
-    def check(self, bench: Workbench) -> None:
-        if bench.victim.finds_boxes and self.recovery.agreeing not in (None, Recovery().agreeing):
+    def check(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> None:
+        if victim.task is DETECTION and self.recovery.agreeing not in (None, Recovery().agreeing):
             raise InputError("On a detector, recovery tries every mask. Leave defense.recovery.agreeing out.")
         if self.path:
-            load_saved(self.path).tap_for(bench.victim, self.layer, self.ensemble)
+            load_saved(self.path).check_suits(victim, self.layer, self.ensemble)
             return
-        self.training.check(bench)
-        height, width = tap_of(bench.victim, self.layer).size
+        self.training.check(victim, splits, runtime)
+        height, width = feature_extractor(victim, self.layer).size
         if height * width > MOST_CELLS:
             raise InputError(
                 f"The feature map has {height} × {width} cells, over the limit of {MOST_CELLS:,}. "
                 "Set defense.layer to a later layer, or lower victim.input_size."
             )
 
-    def guard(self, bench: Workbench) -> SaliuitlGuard:
-        if not self.path:
-            tap = tap_of(bench.victim, self.layer)
-            detector, epochs = self.training.fit(bench, tap, self.ensemble)
-            return SaliuitlGuard(tap, detector, self.candidates[0], self.recovery.over({}), epochs)
-        detector = load_saved(self.path)
-        tap = detector.tap_for(bench.victim, self.layer, self.ensemble)
-        return SaliuitlGuard(tap, detector, self.candidates[0], self.recovery.over(detector.about["recovery"]))
+    def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
+        if self.path:
+            detector, epochs = load_saved(self.path), None
+        else:
+            detector, epochs = self.training.fit(feature_extractor(victim, self.layer), self.ensemble, splits, runtime)
+        return DefenseState(detector.tensors(), detector.about, epochs)
+
+    def wrap(self, victim: Victim, state: DefenseState) -> SaliuitlModel:
+        return SaliuitlModel(self, victim, state)
+
+    @staticmethod
+    def load(path: Path, victim: Victim) -> SaliuitlModel:
+        """Return a saved detector with its own settings."""
+        detector = load_saved(path)
+        detector.check_suits(victim, None, detector.ensemble)
+        defense = Saliuitl.parse({"path": path, **detector.about["ensemble"]})
+        return defense.wrap(victim, DefenseState(detector.tensors(), detector.about))

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchsweep.supervised import Supervised
+from patchsweep.runtime.supervised import Supervised
 
 CHANNELS, LENGTH, HIDDEN = 12, 12, 576
 

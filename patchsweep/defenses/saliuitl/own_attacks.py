@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Annotated
@@ -13,24 +12,30 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from patchsweep.attacks.ascent import PAPER_STEP_SIZE, Ascent, BoxAscent, LabelAscent
+from patchsweep.attacks.ascent import Ascent
 from patchsweep.attacks.bank import Steps
-from patchsweep.attacks.base import Workbench
 from patchsweep.attacks.hiding import HidingAttack
+from patchsweep.attacks.objective import Objective
 from patchsweep.data.example import Example
+from patchsweep.defenses.none import Undefended
 from patchsweep.errors import InputError
-from patchsweep.geometry.boxes import CLASS
-from patchsweep.geometry.on_boxes import cut_for, lay_out
-from patchsweep.geometry.ranges import Support
-from patchsweep.geometry.scenarios import Scenario, check_fit, default_side
-from patchsweep.hashing import random_stream
-from patchsweep.progress import progress_bar
-from patchsweep.schema import Many, Schema, shipped
+from patchsweep.runtime.hashing import random_stream
+from patchsweep.runtime.settings import Runtime
+from patchsweep.schema import Many, Schema
+from patchsweep.tasks import DETECTION
+from patchsweep.transforms.boxes import CLASS
+from patchsweep.transforms.on_boxes import cut_for, lay_out
+from patchsweep.transforms.ranges import Support
+from patchsweep.transforms.scenarios import Scenario
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
+from patchsweep.victims.clean import clean_predictions, with_clean_predictions
 
 # Puts a patch on a (3, H, W) image, at a random place.
 Paste = Callable[[Tensor, np.random.Generator], Tensor]
 # The share of the patches that only validation images get, and of the samples that validate.
 HELD_OUT = 1 / 4
+PAPER_STEP_SIZE = 0.05
 ON_BOXES = Support((-20, 20), (0.15, 0.25))
 # The sides of the boxes that universal patches are pasted as if on, over the image's shorter side.
 BOX_SIDES = (0.2, 0.8)
@@ -42,60 +47,50 @@ class OwnAttacks(Schema):
     attacks: Annotated[int, Field(ge=2, le=1000)]
     steps: Steps
 
-    def check(self, bench: Workbench) -> None:
-        bench.victim.check_gradient()
-        if not bench.victim.finds_boxes:
-            for scenario in self.scenarios:
-                check_fit(scenario, self._side(bench), bench.victim.image_size, "defense.training.size")
-        elif self.size:
-            raise InputError("On a detector, patches grow with their boxes. Leave defense.training.size out.")
-        elif len(self._attackable(bench)) < 2:
+    def check_attacks(self, victim: Victim, examples: Sequence[Example], runtime: Runtime) -> None:
+        victim.check_gradient()
+        self._ascents(victim, runtime)
+        if len(self._attackable(victim, examples, runtime)) < 2:
             raise InputError(
                 "The defense needs two training images in which the victim finds something, to make its own attacks "
                 "on. Change data.root, or lower victim.confidence."
             )
 
-    def pastes(self, bench: Workbench) -> tuple[list[Paste], list[Paste]]:
-        """Those for the training images and those for the validation images."""
-        examples, ascents = self._attackable(bench), self._ascents(bench)
-        missing = sum(ascent.missing(bench, examples) for ascent in ascents)
-        show = bench.trainer.enable_progress_bar and missing > 0
-        with progress_bar("Attacking for the detector", missing, "image", show=show) as bar:
-            for done in (done for ascent in ascents for done in ascent.fit(bench, examples)):
-                bar.update(done)
+    def pastes(self, victim: Victim, train: Sequence[Example], runtime: Runtime) -> tuple[list[Paste], list[Paste]]:
+        """Return the patches for the training images, and those for the validation images."""
+        examples, ascents = self._attackable(victim, train, runtime), self._ascents(victim, runtime)
+        for ascent in ascents:
+            ascent.fit(examples)
         cut = math.ceil(HELD_OUT * len(examples))
-        train, validation = (
-            [partial(_shifted, ascent.layer(bench, example)) for ascent in ascents for example in part]
+        learned, held_out = (
+            [partial(_shifted, ascent.layer(example)) for ascent in ascents for example in part]
             for part in (examples[cut:], examples[:cut])
         )
-        if bench.victim.finds_boxes:
-            universal = self._universal(bench, examples)
-            for pastes, patches in ((train, universal[cut:]), (validation, universal[:cut])):
-                pastes += [partial(_as_on_a_box, patch, ascent.scenario) for ascent in ascents for patch in patches]
-        return [*train], [*validation]
+        if victim.task is DETECTION:
+            universal = self._universal(victim, examples, train, runtime)
+            for pastes, patches in ((learned, universal[cut:]), (held_out, universal[:cut])):
+                pastes += [partial(_as_on_a_box, patch, one.region.scenario) for one in ascents for patch in patches]
+        return [*learned], [*held_out]
 
-    def _side(self, bench: Workbench) -> int:
-        return self.size or default_side(bench.victim.image_size)
+    def _attackable(self, victim: Victim, examples: Sequence[Example], runtime: Runtime) -> list[Example]:
+        pairs = with_clean_predictions(victim, examples, runtime)
+        return list(islice((e for e, clean in pairs if victim.task.class_indices(clean)), self.attacks))
 
-    def _attackable(self, bench: Workbench) -> list[Example]:
-        usable = (e for e in bench.examples if not bench.victim.finds_boxes or len(bench.clean_boxes([e])[0]))
-        return list(islice(usable, self.attacks))
+    def _ascents(self, victim: Victim, runtime: Runtime) -> list[Ascent]:
+        threats = (ThreatModel(ON_BOXES, scenario) for scenario in dict.fromkeys(self.scenarios))
+        regions = (victim.task.region(t, victim.image_size, self.size, None, "defense.training.size") for t in threats)
+        return [Ascent(Undefended(victim), one, self.steps, PAPER_STEP_SIZE, Objective(), runtime) for one in regions]
 
-    def _ascents(self, bench: Workbench) -> list[Ascent]:
-        return [
-            BoxAscent(scenario, self.steps, PAPER_STEP_SIZE, ON_BOXES, None)
-            if bench.victim.finds_boxes
-            else LabelAscent(scenario, self.steps, PAPER_STEP_SIZE, self._side(bench))
-            for scenario in dict.fromkeys(self.scenarios)
-        ]
-
-    def _universal(self, bench: Workbench, examples: Sequence[Example]) -> list[Tensor]:
-        """Short fits against the commonest class. Such patches are smoother than those made for one image."""
-        [(target, _)] = Counter(int(boxes[0, CLASS]) for boxes in bench.clean_boxes(examples)).most_common(1)
-        attack = HidingAttack.parse(shipped("attack/hiding", {"steps": self.steps}))
-        seeds = random_stream(bench.seed, "own universal patches").integers(2**62, size=len(examples)).tolist()
-        plain = replace(bench, support=ON_BOXES, scenario="single", stealth=None, trainer=bench.trainer.on_one_device())
-        return [attack.propose(replace(plain, seed=seed), [target])[0].patch.rgba for seed in seeds]
+    def _universal(
+        self, victim: Victim, examples: Sequence[Example], train: Sequence[Example], runtime: Runtime
+    ) -> list[Tensor]:
+        """Return short fits against the commonest class. Such patches are smoother than those made for one image."""
+        found = clean_predictions(victim, examples, runtime)
+        [(target, _)] = Counter(int(boxes[0, CLASS]) for boxes in found).most_common(1)
+        seeds = random_stream(runtime.seed, "own universal patches").integers(2**62, size=len(examples)).tolist()
+        runtimes = (Runtime(runtime.store, seed, runtime.trainer.on_one_device()) for seed in seeds)
+        fit = partial(HidingAttack.parse({"steps": self.steps}).patches, Undefended(victim), ThreatModel(ON_BOXES))
+        return [fit([target], train, one)[0].patch.rgba for one in runtimes]
 
 
 def _shifted(layer: Tensor, image: Tensor, random: np.random.Generator) -> Tensor:

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from patchsweep.defenses.saliuitl.ensemble import Clustering, Thresholds, binary_maps
 from patchsweep.defenses.saliuitl.kernel import NOISE
-from patchsweep.geometry.boxes import MATCHING_IOU, suppressed
 from patchsweep.schema import Schema
+from patchsweep.transforms.boxes import MATCHING_IOU, non_max_suppression
+from patchsweep.victims.features import FeatureExtractor
 from patchsweep.victims.object_detector import ObjectDetector
-from patchsweep.victims.tap import Tap
 
 MERGING_IOU = 0.4
 
 
 class Recovered(NamedTuple):
-    answer: Tensor
+    prediction: Tensor
     passes: int
     mask: Tensor  # The one that changed the label, or else the last one tried.
 
@@ -48,37 +48,42 @@ class Recovery(Schema):
     agreeing: PositiveInt = 2
 
     def recover(
-        self, tap: Tap, clustering: Clustering, image: Tensor, feature_map: np.ndarray, answer: Tensor
+        self,
+        extractor: FeatureExtractor,
+        clustering: Clustering,
+        image: Tensor,
+        feature_map: np.ndarray,
+        prediction: Tensor,
     ) -> Recovered:
-        """`image` is (3, H, W) on the CPU, and `answer` is the victim's for it."""
-        victim = tap.victim
+        """`image` is (3, H, W) on the CPU, and `prediction` is the victim's for it."""
+        victim = extractor.victim
         attempts = (
             Recovered(victim.predict(self.filled(image, mask)[None].to(victim.device))[0], passes, mask)
-            for passes, mask in enumerate(self.masks(tap, clustering, feature_map), 1)
+            for passes, mask in enumerate(self.masks(extractor, clustering, feature_map), 1)
         )
-        untouched = Recovered(answer, 0, torch.zeros(image.shape[1:], dtype=torch.bool))
+        untouched = Recovered(prediction, 0, torch.zeros(image.shape[1:], dtype=torch.bool))
         if not isinstance(victim, ObjectDetector):
             return self._new_label(untouched, attempts)
         # Stricter suppression than the victim's own would delete its clean boxes, unless what remains matches them.
-        return _gathered_boxes(untouched, attempts, min(max(MERGING_IOU, victim.decision.nms_iou), MATCHING_IOU))
+        return _gathered_boxes(untouched, attempts, min(max(MERGING_IOU, victim.thresholds.nms_iou), MATCHING_IOU))
 
     def _new_label(self, untouched: Recovered, attempts: Iterator[Recovered]) -> Recovered:
         labels, first_change, last = [], None, untouched
         for last in attempts:
-            labels.append(int(last.answer))
-            if last.answer != untouched.answer:
+            labels.append(int(last.prediction))
+            if last.prediction != untouched.prediction:
                 # A patch that is only partly covered often gives a third label, which the next mask undoes.
                 if labels[-self.agreeing :] == labels[-1:] * self.agreeing:
                     return last
                 first_change = first_change or last
         return (first_change or last)._replace(passes=last.passes)
 
-    def masks(self, tap: Tap, clustering: Clustering, feature_map: np.ndarray) -> Iterator[Tensor]:
+    def masks(self, extractor: FeatureExtractor, clustering: Clustering, feature_map: np.ndarray) -> Iterator[Tensor]:
         """From the highest β down to the last above 0, each once, for as long as they cover under half the image."""
         covered = 0
         for active in binary_maps(feature_map, self.thresholds)[:0:-1]:
             cells = clustering.labels(active) != NOISE if self.cells == "clustered" else active
-            mask = tap.seen_by(torch.from_numpy(cells))
+            mask = extractor.receptive_field(torch.from_numpy(cells))
             area = int(mask.sum())
             if 2 * area >= mask.numel():
                 return
@@ -96,8 +101,8 @@ class Recovery(Schema):
 
 
 def _gathered_boxes(untouched: Recovered, attempts: Iterator[Recovered], iou: float) -> Recovered:
-    found, last = [untouched.answer[:0]], untouched
+    found, last = [untouched.prediction[:0]], untouched
     for last in attempts:
-        found.append(last.answer)
-    gathered = suppressed(torch.cat(found), iou, class_blind=True)
-    return last._replace(answer=suppressed(torch.cat([untouched.answer, gathered]), iou))
+        found.append(last.prediction)
+    gathered = non_max_suppression(torch.cat(found), iou, class_blind=True)
+    return last._replace(prediction=non_max_suppression(torch.cat([untouched.prediction, gathered]), iou))

@@ -14,14 +14,14 @@ from tqdm import tqdm
 from patchsweep.data.example import Example
 from patchsweep.defenses.saliuitl.ensemble import Ensemble
 from patchsweep.defenses.saliuitl.own_attacks import Paste
-from patchsweep.hashing import random_stream
-from patchsweep.victims.tap import Tap
+from patchsweep.runtime.hashing import random_stream
+from patchsweep.victims.features import FeatureExtractor
 
 SMALLEST_CROP, PAIRS_TOGETHER = 0.7, 8
 
 
 def paired_curves(
-    tap: Tap,
+    extractor: FeatureExtractor,
     ensemble: Ensemble,
     examples: Sequence[Example],
     pastes: Sequence[Paste],
@@ -30,7 +30,7 @@ def paired_curves(
     bar: tqdm,
 ) -> np.ndarray:
     """(N, views, 2, attributes, T): each view clean and with one of the patches. The first is uncropped."""
-    preprocess = tap.victim.preprocessing
+    preprocess = extractor.victim.preprocessing
     # Allocated once: small arrays kept between forward passes can pin gigabytes of freed heap.
     curves = np.empty((len(examples), 2 * views, len(ensemble.attributes), ensemble.thresholds))
     for example, rows in zip(examples, curves, strict=True):
@@ -41,7 +41,7 @@ def paired_curves(
                 pixels = preprocess(_cropped(photo, random)) if view else example.pixels(preprocess)
                 clean = torch.from_numpy(pixels) / 255
                 images += [clean, pastes[int(random.integers(len(pastes)))](clean, random)]
-            maps = tap.maps(torch.stack(images).to(tap.victim.device)).cpu().numpy()
+            maps = extractor.maps(torch.stack(images).to(extractor.victim.device)).cpu().numpy()
             rows[2 * start : 2 * start + len(images)] = ensemble.curves(maps)
             bar.update(len(images))
     return curves.reshape(len(examples), views, 2, *curves.shape[2:])

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from patchsweep.defenses.base import DefendedModel
 from patchsweep.defenses.saliuitl.ensemble import ATTRIBUTES
-from patchsweep.defenses.saliuitl.guard import SaliuitlGuard
+from patchsweep.defenses.saliuitl.model import SaliuitlModel
 from patchsweep.defenses.saliuitl.network import normalised
-from patchsweep.hashing import digest
+from patchsweep.runtime.hashing import digest
 from patchsweep.victims.base import weights_digest
 
 # Raise this with any change to the code that alters a stealthy patch, so that the old ones are not reused.
@@ -42,18 +43,19 @@ def _neighbours(cells: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return padded[..., :-2, 1:-1], padded[..., 2:, 1:-1], padded[..., 1:-1, :-2], padded[..., 1:-1, 2:]
 
 
-class Suspicion:
+class DetectorSurrogate:
     """Maps images to the (N,) scores of the detector, with a gradient that lowers them."""
 
-    def __init__(self, guard: SaliuitlGuard) -> None:
-        self.tap, self.ensemble = guard.tap, guard.ensemble
-        self.network = guard.detector.network.requires_grad_(False)
-        self.limit = float(torch.logit(torch.tensor(guard.threshold, dtype=torch.float64), 1e-12))
-        made_with = [guard.tap.layer, self.ensemble.model_dump(mode="json"), round(self.limit, 4)]
+    def __init__(self, model: DefendedModel) -> None:
+        assert isinstance(model, SaliuitlModel)
+        self.extractor, self.ensemble = model.extractor, model.ensemble
+        self.network = model.detector.network
+        self.limit = float(torch.logit(torch.tensor(model.threshold, dtype=torch.float64), 1e-12))
+        made_with = [model.extractor.layer, self.ensemble.model_dump(mode="json"), round(self.limit, 4)]
         self.fingerprint = digest(METHOD_VERSION, weights_digest(self.network), made_with)
 
     def __call__(self, images: Tensor) -> Tensor:
-        maps = self.tap.tracked_maps(images)
+        maps = self.extractor.tracked_maps(images)
         exact = torch.from_numpy(self.ensemble.curves(maps.detach().cpu().numpy()))
         soft = soft_attributes(maps, self.ensemble.thresholds)[:, [*map(ATTRIBUTES.index, self.ensemble.attributes)]]
         logits = self.network(normalised(exact * (soft / soft.detach()).cpu()).double())

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from patchsweep.errors import InputError
-from patchsweep.files import read_text
+from patchsweep.runtime.files import read_text
 
 Number = TypeVar("Number", int, float)
 MOST_BYTES = 1_000_000

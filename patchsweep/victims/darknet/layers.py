@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchsweep.devices import sent
+from patchsweep.runtime.devices import to_device_of
 from patchsweep.victims.darknet.cfg import Section
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -161,10 +161,15 @@ class Head(nn.Module):
         rows, columns = input.shape[2:]
         raw = input.permute(0, 2, 3, 1).float().unflatten(3, (len(self.anchors), -1))
         offset, size, objectness, classes = raw.split([2, 2, 1, self.classes], dim=4)
-        cell = sent([image_size[1] / columns, image_size[0] / rows], raw)
+        cell = to_device_of([image_size[1] / columns, image_size[0] / rows], raw)
         grid = torch.meshgrid(*(torch.arange(n, device=raw.device) for n in (columns, rows)), indexing="xy")
         centre = (torch.stack(grid, dim=2)[:, :, None] + 0.5 + self.stretch * (offset.sigmoid() - 0.5)) * cell
-        half = size.clamp(max=LARGEST_EXPONENT).exp() * sent(self.anchors, raw) * (cell if self.in_cells else 1) / 2
+        half = (
+            size.clamp(max=LARGEST_EXPONENT).exp()
+            * to_device_of(self.anchors, raw)
+            * (cell if self.in_cells else 1)
+            / 2
+        )
         objectness = objectness.sigmoid()
         scores = objectness * (classes.softmax(dim=4) if self.exclusive else classes.sigmoid())
         corners = torch.cat([centre - half, centre + half], dim=4)

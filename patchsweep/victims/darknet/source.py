@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
-from patchsweep.files import modified
+from patchsweep.runtime.files import modified
 from patchsweep.schema import UserPath
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.darknet.cfg import read_sections

@@ -1,8 +1,0 @@
-# @package _global_
-defaults:
-  - saliuitl_shift
-  - size/small@_global_
-  - _self_
-
-target: {classes: [toaster]}
-attack: {steps: 800}

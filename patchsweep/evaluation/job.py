@@ -1,0 +1,182 @@
+"""One evaluation: fit the defense, tune it, make the attack, test one against the other, and write the records."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from patchsweep.attacks.base import UNTRAINED, Attack, Perturbation
+from patchsweep.data.example import Example
+from patchsweep.data.splits import Splits
+from patchsweep.defenses.base import DefendedModel, Defense
+from patchsweep.defenses.none import Undefended
+from patchsweep.errors import InputError
+from patchsweep.evaluation.cost import costs
+from patchsweep.evaluation.evaluator import Evaluator
+from patchsweep.evaluation.examples import COUNT, attacked_images, save_examples, save_stages
+from patchsweep.evaluation.grid import Grid
+from patchsweep.evaluation.scoring import records
+from patchsweep.evaluation.tuning import Tuned, tune
+from patchsweep.metrics.records import write_records
+from patchsweep.runtime import layout, manifest
+from patchsweep.runtime.files import write_json
+from patchsweep.runtime.fingerprints import library_versions
+from patchsweep.runtime.hashing import digest
+from patchsweep.runtime.settings import Runtime
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.base import Victim
+from patchsweep.victims.clean import clean_predictions
+from patchsweep.victims.screening import Screen
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    victim: Victim
+    attack: Attack
+    defense: Defense
+    threat: ThreatModel
+    targets: list[int]
+    splits: Splits
+    grid: Grid
+    tuning_images: int
+    runtime: Runtime
+
+    @property
+    def is_tuned(self) -> bool:
+        return len(self.defense.candidates) > 1
+
+    @cached_property
+    def undefended(self) -> Undefended:
+        return Undefended(self.victim, Screen(self.victim).predict if self.grid.screen else None)
+
+    def check(self) -> None:
+        """Raise InputError for whatever would stop the job."""
+        self.runtime.trainer.check_picklable(self.victim, self.victim.name)
+        self.defense.check(self.victim, self.threat, self.splits.without_test(), self.runtime)
+        if self.is_tuned:
+            self._check_tuning()
+        self.attack.check(self.victim, self.threat, self.targets, self.splits, self.runtime)
+        for name, count in self._without_objects().items():
+            if count == len(self.splits.test):
+                raise InputError(
+                    f"The victim finds no {name} in the {count} test images, so there is nothing to hide. "
+                    "Change the images or target.classes, or lower victim.confidence."
+                )
+
+    def run(self, folder: Path, part: Sequence[int] | None = None) -> None:
+        """`part` holds the targets that this process tests, if not all."""
+        with manifest.publishing(folder) as draft:
+            model = self.fit_defense()
+            # Tuning sees all the targets, so that every part chooses the same value.
+            tuned = self._tune(model) if self.is_tuned else None
+            own = replace(self, targets=list(part or self.targets))
+            own._test(model.at(tuned.value) if tuned else model, tuned, draft)
+
+    def fit_defense(self) -> DefendedModel:
+        return self.defense.fit(self.victim, self.threat, self.splits.without_test(), self.runtime)
+
+    def evaluator(self, model: DefendedModel, examples: Sequence[Example], label: str = "Testing") -> Evaluator:
+        is_plain = isinstance(model, Undefended)
+        size = self.grid.batch_size or self.runtime.trainer.test_batch_size(self.victim.bytes_per_image, is_plain)
+        return Evaluator(self.undefended if is_plain else model, examples, self.runtime, size, label)
+
+    def _check_tuning(self) -> None:
+        fix = f"or set one value, as in defense.{self.defense.hyperparameter}={self.defense.candidates[0]:g}."
+        if not self.splits.validation:
+            raise InputError(
+                f"defense={self.defense.name} is tuned on validation images, and the split leaves none. "
+                f"Add images, raise data.validation_fraction, {fix}"
+            )
+        if (other := self.attack.for_tuning(self.victim.task)) is not self.attack and not other.is_universal:
+            try:
+                other.check(self.victim, self.threat, self.targets, self.splits, self.runtime)
+            except InputError as error:
+                raise InputError(f"Tuning needs attack={other.name}. {error} Put that right, {fix}") from error
+
+    def _tune(self, model: DefendedModel) -> Tuned:
+        splits = replace(self.splits, test=self.splits.validation[: self.tuning_images])
+        attack = self.attack.for_tuning(self.victim.task)
+        attacked = attack.run(Undefended(self.victim), self.threat, self.targets, splits, self.runtime)
+        return tune(self.evaluator(model, splits.test, "Tuning"), self.undefended, attacked.perturbations, self.threat)
+
+    def _test(self, model: DefendedModel, tuned: Tuned | None, folder: Path) -> None:
+        victim, threat, test, is_defended = (
+            self.victim,
+            self.threat,
+            self.splits.test,
+            not isinstance(model, Undefended),
+        )
+        model.export(folder)
+        attack = self.attack.knowing(model.tuned_defense)
+        attacked = attack.run(Undefended(victim), threat, self.targets, self.splits, self.runtime)
+        perturbations = [one for one in attacked.perturbations if self.grid.controls or one.kind not in UNTRAINED]
+        _export(perturbations, folder)
+        cells = {
+            cell: ranges for cell, ranges in self.grid.cells(threat.support).items() if attack.is_universal or not cell
+        }
+        rows = records(self.evaluator(model, test), self.undefended, perturbations, cells, threat, certify=True)
+        write_records(folder / layout.RECORDS, rows)
+        if is_defended:
+            timed = attacked_images(victim, test, [p for p in perturbations if p.kind == "trained"], threat.support)
+            costs(model, islice(timed, self.grid.timed), self.runtime).to_parquet(folder / layout.COSTS)
+        shown = list(islice(attacked_images(victim, test, perturbations, threat.support), COUNT))
+        left_out = [
+            f"Left out, since the victim finds no {name} in them: {count} of {len(test)} test images."
+            for name, count in self._without_objects().items()
+            if count
+        ]
+        warnings = [*attacked.warnings, *model.warnings(threat), *(tuned.warnings() if tuned else [])]
+        outcome = {
+            "defense": model.describe() if is_defended else None,
+            "tuning": tuned and tuned.describe(),
+            "examples": save_examples(folder, victim, shown, defended=is_defended),
+            "stages": save_stages(folder, model, shown),
+            "training": attacked.trained_for and asdict(attacked.trained_for),
+            "placed_as_trained": attacked.trained_for == threat.support or not attack.is_universal,
+            "notes": [*self.splits.notes, *attacked.notes, *left_out],
+            "warnings": [*warnings, *victim.warnings, *self.runtime.trainer.warnings()],
+        }
+        write_json(folder / layout.DESCRIPTION, self._inputs() | outcome)
+
+    def _without_objects(self) -> dict[str, int]:
+        """Count, by the name of each target, the test images that have nothing for a patch to lie on."""
+        if not self.victim.task.places_on_objects:
+            return {}
+        targets = {} if self.threat.any_class else {self.victim.classes.names[t]: t for t in self.targets}
+        clean = clean_predictions(self.victim, self.splits.test, self.runtime)
+        return {
+            name: sum(not self.victim.task.can_patch(one, target, self.threat) for one in clean)
+            for name, target in (targets.items() or [("object", None)])
+        }
+
+    def _inputs(self) -> dict[str, Any]:
+        victim, test = self.victim, self.splits.test
+        parts = (self.splits.train, self.splits.validation, test)
+        return {
+            "victim": victim.name,
+            "weights": victim.weights_digest,
+            "task": victim.task.name,
+            "preprocessing": asdict(victim.preprocessing),
+            "targets": [{"index": index, "name": victim.classes.names[index]} for index in self.targets],
+            "training_images": len(self.splits.train),
+            "test_images": len(test),
+            "test_photographs": len({example.photograph for example in test}),
+            "images": digest([[(e.identity, e.label) for e in part] for part in parts]),
+            "device": self.runtime.device,
+            "precision": self.runtime.trainer.arithmetic,
+            "versions": library_versions(),
+        }
+
+
+def _export(perturbations: Sequence[Perturbation], folder: Path) -> None:
+    for one in perturbations:
+        if one.save:
+            one.save(
+                folder / (layout.UNTARGETED_PATCH if one.target is None else layout.patch_file(one.target, one.kind))
+            )
+    if histories := [p.history.assign(target=p.target, patch=p.kind) for p in perturbations if p.history is not None]:
+        pd.concat(histories, ignore_index=True).to_parquet(folder / layout.HISTORY)

@@ -1,1 +1,0 @@
-"""Patches, placements and rendering. The conventions are in docs/method.md."""

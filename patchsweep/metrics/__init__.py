@@ -1,0 +1,1 @@
+"""The per-image records, and the statistics that are computed from them."""

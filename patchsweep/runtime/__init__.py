@@ -1,0 +1,1 @@
+"""What all work relies on: the store, files, devices and the training harness."""

@@ -1,0 +1,111 @@
+"""Classification: the outputs are logits, a prediction is a class index, and a patch may lie anywhere."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchsweep.errors import InputError
+from patchsweep.tasks.base import Predictions, Region, Size, Task
+from patchsweep.transforms.placement import Placements
+from patchsweep.transforms.ranges import Shape, Support
+from patchsweep.transforms.render import render
+from patchsweep.transforms.scenarios import Scenario, check_fit, default_side, enclosing_side, scenario_mask
+from patchsweep.transforms.threat import ThreatModel
+
+PAPER_STEPS = 500
+
+
+@dataclass(frozen=True)
+class RandomRegion(Region):
+    """side² pixels at a random place."""
+
+    scenario: Scenario
+    side: int
+
+    def truth(self, clean: Predictions, device: str = "cpu") -> Tensor:
+        return torch.stack(list(clean)).to(device)
+
+    def mask(self, clean: Tensor, image_size: Size, random: np.random.Generator) -> Tensor:
+        return scenario_mask(self.scenario, self.side, image_size, random)
+
+    def describe(self, steps: int) -> list[str]:
+        weak = f" The Saliuitl paper's attack takes {PAPER_STEPS}; a weaker attack flatters every defense."
+        return [
+            "Each attack is untargeted and fixed to its image, so transform, location and the test grid do not apply.",
+            f"Each image is attacked for {steps} steps with no early stop, on {self.side} × {self.side} px in all."
+            + weak * (steps < PAPER_STEPS),
+        ]
+
+
+class Classification(Task):
+    name, default_target, aim, scale_unit = "classification", "toaster", "target", "shorter image side"
+    uses_labels, places_on_objects, prediction_type = True, False, pa.int32()
+    column_suffix = "prediction"
+    attack_advice = "needs a detector. Add victim=darknet or victim=detr."
+    defense_advice = "is for detectors. On a classifier, the certifiable one is patchcleanser."
+
+    def check_threat(self, threat: ThreatModel, supports: Collection[Support], shape: Shape | None) -> None:
+        if threat.scenario == "multi_object" or threat.any_class:
+            raise InputError("This scenario places patches on boxes. Add victim=darknet or victim=detr.")
+        if shape and threat.scenario != "single":
+            raise InputError(f"This attack makes single patches. For scenario={threat.scenario}, add attack=per_image.")
+
+    def check_fit(self, support: Support, shape: Shape, scale_key: str) -> None:
+        support.check_fit(shape, scale_key)
+
+    def collate(self, predictions: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(predictions))
+
+    def to_plain(self, prediction: Tensor) -> int:
+        return int(prediction)
+
+    def from_plain(self, value: int) -> Tensor:
+        return torch.tensor(int(value))
+
+    def outcomes(self, predictions: pa.Array, clean: pa.Array) -> pa.Array:
+        return predictions
+
+    def score(self, outcome: pa.Array, clean: pa.Array, label: pa.Array, target: int | None) -> tuple[Any, Any]:
+        if target is None:
+            return pc.equal(clean, label).fill_null(True), pc.not_equal(outcome, clean)
+        return pc.not_equal(clean, target), pc.equal(outcome, target)
+
+    def margins(self, outputs: Tensor) -> Tensor:
+        best, second = outputs.topk(2).values.unbind(1)
+        return best - second
+
+    def paste(
+        self, images: Tensor, patch: Tensor, drawn: Placements, shape: Shape, scenario: Scenario, objects: list[Any]
+    ) -> tuple[Tensor, Placements]:
+        return render(images, patch[None], drawn), drawn
+
+    def patch_bound(self, threat: ThreatModel, image_size: Size, *, is_universal: bool) -> int:
+        if not is_universal:
+            return enclosing_side(threat.scenario, default_side(image_size))
+        # The soft edge can touch one more pixel at either end.
+        return min(math.ceil(threat.support.widest_side() * min(image_size)) + 2, min(image_size))
+
+    def region(self, threat: ThreatModel, image_size: Size, side: int | None, target: int | None, key: str) -> Region:
+        region = RandomRegion(threat.scenario, side or default_side(image_size))
+        check_fit(region.scenario, region.side, image_size, key)
+        return region
+
+    def untargeted_loss(self, outputs: Tensor, truth: Tensor, image_size: Size) -> Tensor:
+        return -functional.cross_entropy(outputs.float(), truth, reduction="none")
+
+    def example_truth(self, images: Tensor) -> Tensor:
+        return images.new_zeros(len(images), dtype=torch.long)
+
+    def class_indices(self, prediction: Tensor) -> list[int]:
+        return [int(prediction)]
+
+    def describe(self, prediction: Tensor, names: Sequence[str]) -> str:
+        return names[int(prediction)]

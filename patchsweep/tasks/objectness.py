@@ -1,0 +1,39 @@
+"""A detector's raw outputs, and the loss that hides boxes from it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torchvision.ops import box_iou, clip_boxes_to_image
+
+from patchsweep.transforms.boxes import MATCHING_IOU
+
+NO_PROPOSAL = -30
+
+
+class Proposals(NamedTuple):
+    """What a detector's model returns, before any threshold or suppression."""
+
+    corners: Tensor  # (N, A, 4): left, top, right and bottom in pixels.
+    scores: Tensor  # (N, A, classes), in [0, 1].
+    objectness: Tensor  # (N, A), in [0, 1].
+
+
+def objectness_loss(
+    proposals: Proposals, boxes: Sequence[Tensor], image_size: tuple[int, int], temperature: float = 1
+) -> Tensor:
+    """Return each image's mean, over its (n, 4) boxes, of −log(1 − objectness), for the proposals that match one."""
+    if proposals.objectness.dtype == torch.bfloat16:
+        raise FloatingPointError(
+            "The detector scores in bfloat16, where a sure box has no gradient. Call .float() on its logits before "
+            "the sigmoid, or leave trainer.precision out."
+        )
+    losses = []
+    for corners, objectness, own in zip(proposals.corners, proposals.objectness, boxes, strict=True):
+        proposed = clip_boxes_to_image(corners.detach().float(), image_size)
+        matching = box_iou(own.to(corners.device, non_blocking=True), proposed) >= MATCHING_IOU
+        logits = torch.where(matching, torch.logit(objectness.float(), 1e-6), NO_PROPOSAL)
+        losses.append(functional.softplus(logits.logsumexp(dim=1) / temperature).mean())
+    return torch.stack(losses)

@@ -1,0 +1,88 @@
+"""A torch.nn.Module that the user gives, as a victim."""
+
+import copy
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import InstanceOf
+from torch import nn
+
+from patchsweep.errors import InputError, first_line
+from patchsweep.schema import UserPath
+from patchsweep.victims.base import VictimSource
+from patchsweep.victims.classes import Classes
+from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.object_detector import BoxThresholds, ObjectDetector
+from patchsweep.victims.preprocessing import InputSettings, Preprocessing
+
+# Images that have another size than victim.input_size are resized and cropped as torchvision's ImageNet models expect.
+UNNORMALISED = {
+    "mean": (0, 0, 0),
+    "std": (1, 1, 1),
+    "crop_pct": 0.875,
+    "interpolation": "bilinear",
+    "crop_mode": "center",
+}
+IMAGENET_CLASSES = 1000
+
+
+class ModuleVictim(VictimSource, InputSettings):
+    module: InstanceOf[nn.Module]
+    class_names: tuple[str, ...] | UserPath | None
+
+    def load(self) -> Classifier:
+        victim = victim_from(self.module, self.over(UNNORMALISED), None, self.class_names)
+        if not any("toaster" in names for names in victim.classes.aliases):
+            victim.default_target = victim.classes.names[0]
+        if self.mean is None and any(getattr(self.module, "pretrained_cfg", {}).get("mean", ())):
+            mean, std = (list(self.module.pretrained_cfg[key]) for key in ("mean", "std"))  # type: ignore[index]
+            victim.warnings.append(
+                f"The model got images in [0, 1], and timm says that it expects victim.mean={mean} victim.std={std}."
+            )
+        return victim
+
+
+def victim_from(
+    model: nn.Module,
+    preprocessing: Preprocessing,
+    thresholds: BoxThresholds | None = None,
+    class_names: Path | Sequence[str] | None = None,
+    name: str | None = None,
+) -> Any:
+    """Return a classifier, or with `thresholds` a detector. It holds a copy, so the user's model stays as it is."""
+    model = _private_copy(model)
+    parts = (name or type(model).__name__, model, preprocessing, Classes([]))
+    victim = ObjectDetector(*parts, thresholds) if thresholds else Classifier(*parts)
+    outputs = victim.outputs(victim.probe())
+    count = (outputs.scores if thresholds else outputs).shape[-1]
+    if isinstance(class_names, Path):
+        victim.classes = Classes.from_file(class_names, count)
+    elif class_names:
+        if len(class_names) != count:
+            raise InputError(f"victim.class_names has {len(class_names)} names, and the model has {count} outputs.")
+        victim.classes = Classes([[one] for one in class_names])
+    else:
+        is_imagenet = count == IMAGENET_CLASSES and not thresholds
+        victim.classes = Classes.imagenet("imagenet-1k") if is_imagenet else Classes.numbered(count)
+    victim.add_response_to_fingerprint()
+    return victim
+
+
+def _private_copy(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError("model must be a torch.nn.Module and not TorchScript, whose layers cannot be hooked.")
+    model = getattr(model, "_orig_mod", model)  # That is where torch.compile keeps the module.
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    if any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):
+        raise InputError("The model is on the meta device, so it has no weights. Load them first.")
+    try:
+        return copy.deepcopy(model).cpu().float()
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"The model cannot be copied ({first_line(error)}), and yours is never changed. Give one that "
+            "copy.deepcopy takes, with no open file, lock or stored activation."
+        ) from error

@@ -1,0 +1,3 @@
+class Screen:
+    def __init__(self, victim):
+        self.predict = victim.predict
