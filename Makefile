@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 RUN := $(BIN)/python -m patchsweep
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 STUDIES := scale-from scale-up-to rotation joint location transparency obtrusiveness \
 	saliuitl saliuitl-shift saliuitl-translucent baselines baselines-cost
@@ -10,7 +11,7 @@ images = $(if $(2),data=$(1) "data.root=$(2)")
 IMAGES = $(or $(call images,imagenet,$(IMAGENET)),$(call images,folder,$(DATA)))
 SCENES = $(or $(call images,inria,$(INRIA)),$(call images,voc,$(VOC)),$(call images,folder,$(DATA)))
 
-.PHONY: help setup demo test lint bench scale scale-small $(STUDIES) $(STUDIES:=-small) \
+.PHONY: help setup demo test-quick test test-all lint bench scale scale-small $(STUDIES) $(STUDIES:=-small) \
 	$(ON_CIFAR) $(ON_CIFAR:=-small) reproduce reproduce-small $(ON_DETECTORS) $(ON_DETECTORS:=-small)
 
 help: ## List the targets
@@ -35,8 +36,14 @@ setup: .venv/installed ## Build the environment in .venv
 demo: setup ## Train three patches and draw the grid of training range by test angle
 	$(RUN) -m transform.rotation_max=0,36,72 $(ARGS)
 
-test: setup ## Run the tests
-	$(BIN)/python -m pytest
+test-quick: setup ## Run the tests that need no whole command
+	$(PYTEST) -m "not (command or cluster or download)"
+
+test: setup ## Run the tests that need no cluster and no download
+	$(PYTEST) -m "not (cluster or download)"
+
+test-all: test ## Also run those
+	$(BIN)/python -m pytest -m "cluster or download"
 
 lint: setup ## Run ruff on all code and mypy on the source
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ import timm
 import torch
 from hydra import compose, initialize_config_module
 from hypothesis import settings
+from matplotlib.figure import Figure
 from omegaconf import OmegaConf
 from PIL import Image
 
@@ -24,6 +25,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 TINY_CLASSES = ["cat", "dog", "toaster", "<b>crème brûlée</b>", "=1+1"]
+
+
+def pytest_collection_modifyitems(items):
+    """`make test-quick` leaves out the tests that run the whole command."""
+    for item in items:
+        if "program" in item.fixturenames:
+            item.add_marker(pytest.mark.command)
+
+
+@pytest.fixture(autouse=True)
+def blank_figures(request, monkeypatch):
+    """Rendering is a third of a command's time, so only the tests that are marked `figures` wait for it."""
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr(Figure, "savefig", lambda _, path, **__: Image.new("RGB", (1, 1)).save(path, "PNG"))
 
 
 def write_photo(path, seed, size=(56, 48)):
@@ -58,7 +73,7 @@ def tiny_overrides(tiny_files):
         *(f"victim.class_names={tiny_files}/classes.txt", "data=folder", f"data.root={tiny_files}/images"),
         *("attack.steps=4", "test.rotation=[0,90]", "test.scale=[0.3]", "logger=none", "trainer.accelerator=cpu"),
         # Its weights are random, so the labels mean nothing to it.
-        *("trainer.enable_progress_bar=false", "victim.min_accuracy=0"),
+        *("trainer.enable_progress_bar=false", "victim.min_accuracy=0", "test.timed=1"),
     ]
 
 
@@ -192,7 +207,7 @@ def colour_overrides(colour_files):
         ),
         *(f"victim.class_names={colour_files}/colour.names", "data=folder", f"data.root={colour_files}/train"),
         *(f"data.test_root={colour_files}/test", "attack.steps=30", "test=as_trained", "logger=none"),
-        *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false"),
+        *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false", "test.timed=1"),
     ]
 
 

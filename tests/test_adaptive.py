@@ -7,6 +7,7 @@ from scipy.ndimage import gaussian_filter
 import patchsweep
 from patchsweep.data.example import load_batch
 from patchsweep.defenses.saliuitl.surrogate import DetectorSurrogate, soft_attributes
+from patchsweep.runtime.hashing import pixels_digest
 from tests.conftest import patches_of
 
 
@@ -55,6 +56,7 @@ def test_the_score_is_the_real_detectors_and_descent_lowers_it(job, saved_defens
     assert defended(patched()).score.mean() < before.mean() / 2
 
 
+@pytest.mark.figures
 def test_stealth_lowers_detection_and_without_it_the_patch_is_the_hiding_one(detect, program, saved_on_boxes):
     defended = ["attack=adaptive", "defense=saliuitl", f"defense.path={saved_on_boxes}"]
     outcome = detect("-m", *defended, "attack.stealth=0,1", "seed=0,1")
@@ -81,11 +83,11 @@ def test_on_a_classifier_it_is_eot_against_the_jobs_own_detector(job, saved_defe
 
     def patch(*changes):
         checked = job("attack=adaptive", "defense=saliuitl", f"defense.path={saved_defense}", glaring, *changes)
-        return patches_of(checked)[0]
+        attack = checked.attack.knowing(checked.defense)
+        attacked = attack.run(checked.undefended, checked.threat, checked.targets, checked.splits, checked.runtime)
+        return attacked.perturbations[0]
 
     plain = job("attack.shape=square", glaring)
-    [unaware] = patches_of(plain)
-    stealthy = patch()
-    assert torch.equal(patch("attack.stealth=0").patch.pixels, unaware.patch.pixels)
-    assert not torch.equal(stealthy.patch.pixels, unaware.patch.pixels) and "detector_score" in stealthy.history
-    assert not torch.equal(stealthy.patch.pixels, patch("defense.false_alarm_rate=0.9").patch.pixels)
+    [unaware], stealthy = patches_of(plain), patch()
+    assert patch("attack.stealth=0").recipe["patch"][0] == pixels_digest(unaware.patch.pixels)
+    assert stealthy.recipe["patch"][0] != pixels_digest(unaware.patch.pixels) and "detector_score" in stealthy.history

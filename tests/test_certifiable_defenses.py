@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from patchsweep.attacks.ascent import ascend
 from patchsweep.commands.evaluate import checked as checked_evaluation
+from patchsweep.defenses.base import DefenseState
 from patchsweep.defenses.objectseeker import halves, with_new_boxes
 from patchsweep.defenses.patchcleanser import PatchCleanser, covering_masks, double_masking, is_certified
 from patchsweep.runtime.hashing import random_stream
@@ -80,11 +81,10 @@ def test_no_real_attack_flips_a_certified_image():
     """The class is the channel with the highest peak, so a patch of any size that is seen decides it."""
     model = nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten())
     victim = Classifier("peak", model, Preprocessing.letterbox((24, 30), (0, 0, 0), (1, 1, 1)), Classes([]))
-    settings = PatchCleanser.parse(shipped("defense/patchcleanser", {"masks": 4}))
-    defended = settings.defended(Workbench(victim, [], None, 0, None, None, patch_bound=5))
+    model = PatchCleanser(masks=4).wrap(victim, DefenseState(facts={"bound": 5}))
     images, random = torch.rand(30, 3, 24, 30, generator=torch.Generator().manual_seed(0)) / 2, np.random.default_rng(0)
     images[:20, 1] += 0.2
-    clean, certified = victim.predict(images), defended.certify(images)
+    clean, certified = victim.predict(images), model.certify(images)
     assert certified[:20].all() and not certified.all()
 
     def defended(scenario, side):
@@ -92,7 +92,7 @@ def test_no_real_attack_flips_a_certified_image():
         start = torch.where(masks, torch.tensor([0.8, 0, 0]).view(3, 1, 1), images)
         attacked = ascend(lambda x: cross_entropy(victim(x), clean, reduction="none"), start, masks, 5, 0.1)
         assert (victim.predict(attacked) != clean)[:20].all()
-        return (defended(attacked).recovered == clean)[certified]
+        return (model(attacked).recovered == clean)[certified]
 
     assert defended("single", 5).all() and defended("triangle", 3).all() and not defended("quadruple", 5).all()
 

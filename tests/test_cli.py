@@ -41,6 +41,7 @@ def test_every_shipped_option_fits_its_schema(option):
     assert schema(composed(option, *required.get(option, []))).logger.project == "patchsweep"
 
 
+@pytest.mark.download
 def test_the_default_victim_falls_to_a_trained_patch_and_not_to_the_controls(program):
     large = ["transform.scale_min=0.45", "transform.scale_max=0.5", "attack.steps=120"]
     outcome = program(*large, "test=as_trained", "test.images=24", "logger=none")

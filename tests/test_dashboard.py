@@ -9,6 +9,8 @@ import pytest
 
 from tests.wandb_server import WandbServer
 
+pytestmark = pytest.mark.cluster
+
 ONLINE = ["logger=wandb", "logger.mode=online"]
 DASHBOARD = ["task=dashboard", "logger.mode=online"]
 

@@ -3,8 +3,11 @@
 import shlex
 
 import pandas as pd
+import pytest
 
 from patchsweep.transforms.patch import Patch
+
+pytestmark = pytest.mark.cluster
 
 # Plain descent at a small rate keeps a step proportional to its gradient, which Adam's would not be.
 DESCENT = ["attack.optimizer=sgd", "attack.batch_size=4", "test=as_trained", "~test.rotation", "~test.scale"]

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from patchsweep.data.example import load_batch
-from patchsweep.evaluation.grid import Cell
 from patchsweep.metrics.records import CELL
 from patchsweep.metrics.summary import summarise
+from patchsweep.transforms.axes import ROTATION, SCALE
 from patchsweep.transforms.patch import Patch
 from patchsweep.transforms.placement import Placements
 from patchsweep.transforms.render import render
@@ -68,7 +68,7 @@ def test_each_cell_fixes_its_axis_and_the_base_frees_the_others(records):
 def test_a_joint_grid_is_the_product(job):
     checked = job("test.joint=true", "test.scale=[0.1,0.2]")
     cells = list(checked.grid.cells(checked.threat.support))
-    assert cells == [Cell(), Cell(0, 0.1), Cell(0, 0.2), Cell(90, 0.1), Cell(90, 0.2)]
+    assert cells == [(), *(((ROTATION, angle), (SCALE, scale)) for angle in (0, 90) for scale in (0.1, 0.2))]
 
 
 def test_the_summary_is_a_count_of_the_records(records, tmp_path):

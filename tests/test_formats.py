@@ -1,4 +1,4 @@
-"""tests/format1 to format4 hold what versions 0.1.0 to 0.5.0 wrote, on synthetic pictures."""
+"""tests/format1 to format5 hold what versions 0.1.0 to 0.6.0 wrote, on synthetic pictures."""
 
 import json
 import shutil
@@ -7,13 +7,18 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import timm
+import yaml
 from safetensors.torch import load_file
 
 import patchsweep
 from patchsweep.defenses.saliuitl.detector import Detector
+from patchsweep.metrics.records import CELL
 from patchsweep.runtime.store import Entry
+from tests.detectors import write_colour_detector, write_scenes
 
 FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (Path(__file__).parent / f"format{version}" for version in (1, 2, 3, 4))
+FORMAT_5 = FORMAT_4.with_name("format5")
+COMMANDS_5 = yaml.safe_load((FORMAT_5 / "commands.yaml").read_text())
 RUNS_4 = ["sweep", "defended", "per_image"]
 
 
@@ -43,9 +48,36 @@ def test_a_format_4_command_fits_nothing_again_and_gives_the_same_figures(progra
         *(argument for argument in typed if argument != "defense=none"), *swept, "trainer.accelerator=cpu"
     )
     assert outcome.code == 0
-    stored = [{path.relative_to(root) for path in root.glob("store/*/*/entry.json")} for root in (tmp_path, FORMAT_4)]
-    assert stored[0] == stored[1]
+    assert stored_fits(tmp_path) == stored_fits(FORMAT_4)
     pd.testing.assert_frame_equal(*(pd.read_csv(folder / "summary.csv") for folder in (outcome.folder, FORMAT_4 / run)))
+
+
+@pytest.mark.parametrize("run", COMMANDS_5["runs"])
+def test_a_format_5_command_fits_nothing_again_and_gives_the_same_records(program, tmp_path, run):
+    """These are the golden results: both tasks, both kinds of attack and every defense."""
+    shutil.copytree(FORMAT_4 / "images", "images")
+    shutil.copytree(FORMAT_5 / "store", "store")
+    for name in ("weights", "detector"):
+        shutil.copy(FORMAT_4 / f"{name}.safetensors", tmp_path)
+    write_colour_detector(tmp_path)
+    write_scenes(tmp_path)
+    typed = COMMANDS_5["runs"][run].format(**COMMANDS_5).split()
+    outcome = program(*typed, "store=store", "test.timed=0", "logger=none", "trainer.accelerator=cpu")
+    assert outcome.code == 0 and stored_fits(tmp_path) == stored_fits(FORMAT_5)
+    pd.testing.assert_frame_equal(patchsweep.read_sweep(outcome.folder), patchsweep.read_sweep(FORMAT_5 / run))
+    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "summary.csv") for folder in (outcome.folder, FORMAT_5 / run)))
+    for path in (FORMAT_5 / run).rglob("records.parquet"):
+        then, now = (pd.read_parquet(one) for one in (path, outcome.folder / path.relative_to(FORMAT_5 / run)))
+        # The pixels' hash follows the CPU's rounding, and the boxes are counted in the prediction columns.
+        plain = [name for name in then if not name.endswith(("boxes", "by_dial", "digest"))]
+        then, now = (
+            rows[plain].sort_values(["image", "patch", "target", *CELL], ignore_index=True) for rows in (then, now)
+        )
+        pd.testing.assert_frame_equal(now, then, rtol=1e-3)
+
+
+def stored_fits(root):
+    return {path.relative_to(root) for path in root.glob("store/*/*/entry.json")}
 
 
 def test_every_entry_of_a_format_4_store_is_intact():

@@ -8,8 +8,9 @@ from PIL import Image
 
 import patchsweep
 from patchsweep.errors import InputError
-from patchsweep.report.plotting import ROTATION
+from patchsweep.report.plotting import was_trained
 from patchsweep.report.sweep import read_sweeps
+from patchsweep.transforms.axes import ROTATION
 
 FILE = ["attack=file", "~attack.steps"]
 
@@ -29,7 +30,7 @@ def test_an_exported_patch_scores_the_same_from_its_file(cli):
     wider = cli(*FILE, f"attack.path={trained.folder}/patch-1.png", "transform.rotation_max=90", folder="wider")
     assert "was trained at ±22.5°" in wider.out
     [job] = read_sweeps([wider.folder]).jobs
-    assert ROTATION.was_trained(job, 0) and not ROTATION.was_trained(job, 90)
+    assert was_trained(ROTATION, job, 0) and not was_trained(ROTATION, job, 90)
 
 
 def test_a_patch_is_not_tested_on_its_training_images_unawares(cli, job, tiny_files):

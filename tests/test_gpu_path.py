@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,8 +50,7 @@ def test_tf32_is_on_only_in_a_fit_that_records_it_and_never_in_a_test(job, on_gp
 
 @pytest.mark.parametrize(("gigabytes", "count", "expected"), [(80, 100, 50), (80, 25, 25), (8, 100, 8), (0.1, 100, 1)])
 def test_banks_are_even_and_fit_the_memory(on_gpu, gigabytes, count, expected):
-    victim = SimpleNamespace(bytes_per_image=GIGABYTE // 10)
-    assert on_gpu(memory=gigabytes * GIGABYTE).patches_per_bank(victim, count, batch_size=4) == expected
+    assert on_gpu(memory=gigabytes * GIGABYTE).patches_per_bank(lambda: GIGABYTE // 10, count, batch_size=4) == expected
 
 
 def test_the_memory_of_a_pass_is_what_autograd_keeps():
@@ -112,7 +110,7 @@ class Stepped(Exception):
 def test_a_step_never_reads_from_the_device(job, colour_overrides, tmp_path, monkeypatch, attack):
     """The meta device holds no values, so reading one raises, as does mixing its tensors with the host's."""
 
-    def fit_on_meta(trainer, bank, datamodule, **_):
+    def fit_on_meta(trainer, bank, datamodule, _validation, **_):
         batch = next(datamodule.batches(0)).to("meta")
         bank.victim = bank.run_victim = copy.deepcopy(bank.victim)
         bank.to("meta")

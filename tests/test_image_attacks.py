@@ -10,9 +10,11 @@ from PIL import Image
 from scipy import ndimage
 from torch.nn.functional import cross_entropy
 
-from patchsweep.attacks.ascent import LabelAscent, ascend
+from patchsweep.attacks.ascent import Ascent, ascend
+from patchsweep.attacks.objective import Objective
 from patchsweep.data.example import load_batch
 from patchsweep.errors import InputError
+from patchsweep.tasks.classification import RandomRegion
 from patchsweep.transforms.scenarios import check_fit, scenario_mask
 from tests.conftest import QUICK_DETECTOR, write_photo
 
@@ -79,7 +81,9 @@ def test_records_replay_from_the_store_and_count_only_correct_images(job, tmp_pa
     assert rows.eligible.tolist() == (rows.label == rows.clean_prediction).tolist()
     assert rows.success.any() and not rows.eligible.all() and rows[~rows.eligible].prediction.isna().all()
     for example in (example for example in checked.splits.test if rows.eligible[example.name]):
-        layer = LabelAscent("quadruple", 10, 0.05, 20).layer(checked.bench, example)
+        layer = Ascent(checked.undefended, RandomRegion("quadruple", 20), 10, 0.05, Objective(), checked.runtime).layer(
+            example
+        )
         attacked = torch.where(layer[3] > 0, layer[:3], load_batch([example], checked.victim.preprocessing))
         row = rows.loc[example.name]
         assert checked.victim.predict(attacked).item() == row.prediction

@@ -8,6 +8,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.download
+
 REPOSITORY = Path(__file__).parent.parent
 
 

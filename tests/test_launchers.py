@@ -13,6 +13,8 @@ import torch
 from patchsweep.cli.launchers import Slurm
 from tests.clusters import PROGRAM, ended, isolated_machine, start_ray, start_slurm, statuses, wait_for
 
+pytestmark = pytest.mark.cluster
+
 SWEEP = ["-m", "transform.rotation_max=0,90", "target.classes=[3,0,2]", "attack.steps=150"]
 # The paths are relative, and the nodes' processes start elsewhere.
 PLACES = ["store=store", "hydra.sweep.dir=out", "trainer.accelerator=auto", "trainer.checkpoint_seconds=0"]

@@ -1,11 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+from patchsweep.conf import defaults_of
 from scipy.stats import binomtest
 
+from patchsweep.defenses.saliuitl.defense import Saliuitl
 from patchsweep.defenses.themis import ThemisModel
 from patchsweep.metrics import paired
 from patchsweep.report.leaderboard import MEASURES, Board
+from patchsweep.schema import qualified_name
 
 STRONG = ["attack=per_image", "attack.steps=12", "attack.size=16", "data.labels=false"]
 
@@ -73,6 +76,7 @@ def test_users_text_stays_text_in_the_exports():
         assert part in board.latex()
 
 
+@pytest.mark.figures
 def test_a_sweep_of_defenses_gives_the_tables_curves_and_costs(cli):
     outcome = cli("-m", "defense=none,themis,fns,patchcleanser", "scenario=single,double", "test.timed=2", *STRONG)
     folder = outcome.folder
@@ -138,8 +142,9 @@ def test_a_key_of_swept_defenses_is_explained_and_the_bound_is_shown(cli):
 
 
 def test_the_baselines_meet_the_same_adaptive_patches(detect, monkeypatch):
-    quick = {"training": {"steps": 15, "attacks": 2, "samples": 200, "epochs": 6}}
-    monkeypatch.setattr(adaptive, "shipped", lambda name, *rest: shipped(name, *(rest or [quick])))
+    training = defaults_of(qualified_name(Saliuitl))["training"]
+    for key, value in {"steps": 15, "attacks": 2, "samples": 200, "epochs": 6}.items():
+        monkeypatch.setitem(training, key, value)
     changes = ["attack.stealth=0,0.5", "seed=0", "defense=fns,themis"]
     folder = detect("experiment=baselines_adaptive_small", *changes).folder
     patches = [(folder / f"{job}/patch-0.png").read_bytes() for job in range(4)]

@@ -13,7 +13,6 @@ from torch import nn
 
 from patchsweep.commands.settings import Settings
 from patchsweep.errors import InputError
-from patchsweep.runtime.settings import TrainerSettings
 from patchsweep.victims.features import FeatureExtractor
 from patchsweep.victims.own_detector import _load
 from tests.conftest import composed, write_photo
@@ -36,6 +35,7 @@ def test_detr_gives_the_boxes_of_its_own_library():
     assert victim.early_layer().endswith("maxpool")
 
 
+@pytest.mark.download
 def test_detr_is_attacked_with_no_files_at_hand(program):
     briefly = ["victim.input_size=192", "attack.steps=1", "data.train_crops=3", "data.test_crops=2", "test=as_trained"]
     outcome = program("victim=detr", *briefly, "logger=none")
@@ -162,7 +162,7 @@ class Sure(nn.Module):
 
 
 def test_an_own_detector_is_never_attacked_through_a_sigmoid_in_bfloat16(program, monkeypatch):
-    monkeypatch.setattr(TrainerSettings, "_has_bfloat16", lambda _: True)
+    monkeypatch.setattr("patchsweep.runtime.settings.has_bfloat16", lambda _: True)
     own = ["victim=detector", f"victim.factory={__name__}:Sure", "victim.input_size=32", "target.classes=0"]
     own += ["attack.steps=2", "data.train_crops=1", "data.test_crops=1", "test=as_trained", "logger=none"]
     assert program(*own, "trainer.precision=auto").code == 0

@@ -48,8 +48,8 @@ def test_a_job_with_a_failed_part_has_no_figures(cli, monkeypatch):
 
 @pytest.mark.parametrize("edited", ["train", "test"])
 def test_parts_that_saw_other_images_are_not_joined(cli, monkeypatch, tmp_path, edited):
-    def run_and_edit(self, folder, run=Evaluation.run):
-        run(self, folder)
+    def run_and_edit(self, *arguments, run=Evaluation.run):
+        run(self, *arguments)
         write_photo(tmp_path / edited / "0.png", 98)
 
     for number, name in enumerate(["test/0", "train/0", "train/1"]):

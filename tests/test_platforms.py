@@ -15,10 +15,10 @@ from omegaconf import OmegaConf
 from torch import fx, nn
 
 import patchsweep
-from patchsweep import devices
 from patchsweep.cli import checks, launchers
 from patchsweep.errors import InputError
 from patchsweep.evaluation.evaluator import Evaluator
+from patchsweep.runtime import devices
 from patchsweep.runtime import settings as trainer_module
 from patchsweep.runtime.settings import TrainerSettings
 from patchsweep.victims import frozen_conv
@@ -115,21 +115,20 @@ def test_an_old_driver_is_named(monkeypatch, forgets_gpu):
 
 def test_batches_are_sized_by_what_other_jobs_leave_free(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (8 * 2**30, 80 * 2**30))
-    victim = SimpleNamespace(bytes_per_image=2**28)
-    assert TrainerSettings.parse(composed()["trainer"]).images_at_once(victim) == 16
+    assert TrainerSettings.parse(composed()["trainer"]).images_at_once(2**28) == 16
 
 
 @pytest.mark.parametrize(("fitting", "code", "tried"), [(4, 0, [16, 8, 4]), (0, 1, [16, 8, 4, 2, 1, 1, 1, 1, 1])])
 def test_a_job_that_runs_out_of_memory_goes_on_in_smaller_batches(cli, monkeypatch, fitting, code, tried):
     sizes = []
 
-    def records(self, *arguments, records=Evaluator.records):
+    def records(self, *arguments, records=Evaluator.run):
         sizes.append(self.batch_size)
         if self.batch_size > fitting:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return records(self, *arguments)
 
-    monkeypatch.setattr(Evaluator, "records", records)
+    monkeypatch.setattr(Evaluator, "run", records)
     outcome = cli()
     assert (outcome.code, sizes) == (code, tried) and outcome.err.count("1 to fit") == 1
 

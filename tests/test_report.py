@@ -8,8 +8,10 @@ import pandas as pd
 import pytest
 
 from patchsweep.report.heatmaps import axis_grids, joint_grids
-from patchsweep.report.plotting import ROTATION
 from patchsweep.report.sweep import read_sweeps
+from patchsweep.transforms.axes import ROTATION
+
+pytestmark = pytest.mark.figures
 
 LEARNS = ["attack.steps=20", "transform.scale_max=0.7"]
 

@@ -38,6 +38,7 @@ def photos(tmp_path):
     return [write_photo(tmp_path / f"new/{number}.png", 100 + number) for number in range(12)]
 
 
+@pytest.mark.figures
 def test_a_sweep_fits_one_patch_and_one_detector_and_reports_both(cli, tmp_path):
     large = [
         "transform.scale_max=0.7",

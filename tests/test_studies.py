@@ -1,11 +1,11 @@
 import re
 import subprocess
-from importlib.resources import files
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from hydra import compose, initialize_config_module
+from patchsweep.conf import FOLDER
 
 from patchsweep.commands.settings import Settings
 from patchsweep.evaluation.targets import Targets
@@ -15,9 +15,7 @@ from patchsweep.victims.classes import Classes
 from tests.conftest import QUICK_DETECTOR, composed
 
 ROOT = Path(__file__).parent.parent
-EXPERIMENTS = sorted(
-    p.name.removesuffix(".yaml") for p in (files("patchsweep.conf") / "experiment").iterdir() if p.is_file()
-)
+EXPERIMENTS = [path.stem + size for path in sorted(FOLDER.glob("experiment/*.yaml")) for size in ("", "_small")]
 STUDIES = [name for name in EXPERIMENTS if not name.startswith(("saliuitl", "hiding", "baselines"))]
 ON_DETECTORS = ("hiding", "saliuitl_boxes", "saliuitl_adaptive", "baselines_boxes", "baselines_adaptive")
 FIRST_FIGURE = {
@@ -36,6 +34,15 @@ def test_every_study_has_its_size(study):
     assert size == (("resnet18.tv_in1k", False, False) if study.endswith("small") else ("resnet50.tv_in1k", True, True))
 
 
+def test_size_chooses_between_an_experiments_two_forms(cli):
+    assert composed("experiment=joint", "size=small") == composed("experiment=joint_small")
+    assert (
+        composed("size=paper", "experiment=joint") == composed("experiment=joint") != composed("experiment=joint_small")
+    )
+    assert composed("experiment=joint", "size=small", "victim=resnet50")["victim"]["name"] == "resnet50.tv_in1k"
+    assert "belongs to an experiment" in cli("size=small").err
+
+
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_every_experiment_has_a_make_target(name):
     command = ["make", "--dry-run", name.replace("_", "-"), "DATA=images", "CFG=a.cfg", "WEIGHTS=a.weights"]
@@ -50,6 +57,7 @@ def test_every_experiment_has_a_make_target(name):
     ("name", "changes", "figure"),
     [("shift", [], "scale-defense"), ("translucent", ["attack.obtrusiveness=0.2,0.8"], "obtrusiveness-defense")],
 )
+@pytest.mark.figures
 def test_the_defense_studies_draw_their_figures(cli, name, changes, figure):
     briefly = ["attack.steps=2", "test.images=2", "~test.rotation", "~test.scale", "trainer.precision=32-true"]
     outcome = cli(f"experiment=saliuitl_{name}_small", *briefly, *changes, *QUICK_DETECTOR)
@@ -68,6 +76,7 @@ def test_the_studies_on_detectors_run_as_sweeps(detect, saved_on_boxes, name, ch
 
 
 @pytest.mark.parametrize("study", [study for study in STUDIES if study.endswith("small")])
+@pytest.mark.figures
 def test_every_study_runs_as_a_sweep_and_draws_its_figure(cli, study):
     outcome = cli(f"experiment={study}", *BRIEFLY)
     assert outcome.code == 0

@@ -12,9 +12,9 @@ import torch
 
 from patchsweep.attacks.bank import PatchBank
 from patchsweep.commands.job import Status, run_job
+from patchsweep.runtime.checkpoints import Checkpoints
 from patchsweep.runtime.files import write_json
 from patchsweep.runtime.store import Entry, claimed, locked
-from patchsweep.runtime.supervised import Supervised
 from tests.clusters import PROGRAM, ended, heed_ctrl_c, isolated_machine, wait_for
 from tests.test_fitting import fit
 from tests.test_launchers import has_checkpoint, results
@@ -34,6 +34,7 @@ def undisturbed(tiny_overrides, tmp_path_factory):
     return everything(folder)
 
 
+@pytest.mark.cluster
 def test_ctrl_c_and_then_sigkill(tiny_overrides, undisturbed, tmp_path):
     def start():
         command = [*PROGRAM, *tiny_overrides, *SWEEP]
@@ -54,6 +55,7 @@ def test_ctrl_c_and_then_sigkill(tiny_overrides, undisturbed, tmp_path):
     assert everything(tmp_path) == undisturbed and not has_checkpoint(tmp_path)
 
 
+@pytest.mark.cluster
 def test_a_disk_that_fills_up(tiny_overrides, undisturbed, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     command = ["env", "-C", disk, *PROGRAM, *tiny_overrides, *SWEEP]
@@ -120,7 +122,7 @@ def test_fine_tuning_goes_on_from_its_last_epoch(cli, monkeypatch):
     settings = ["task=finetune", "finetune.mode=full", "finetune.epochs=4", "finetune.patience=4"]
     settings += ["finetune.batch_size=8", "finetune.learning_rate=0.001", "trainer.checkpoint_seconds=0"]
     expected = cli(*settings, "store=other", folder="expected")
-    saves = fail_once(monkeypatch, Supervised, "_save", 3)
+    saves = fail_once(monkeypatch, Checkpoints, "save", 3)
     assert cli(*settings).code == 1
     resumed = cli(*settings)
     assert len(saves) == 4

@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.utils import save_image
 
-from patchsweep.attacks.base import placed_bound
 from patchsweep.data.example import load_batch
 from patchsweep.evaluation.tuning import Tuned
+from patchsweep.tasks import CLASSIFICATION
 from patchsweep.transforms.patch import outline
 from patchsweep.transforms.placement import DRAWS_PER_PLACEMENT, place
 from patchsweep.transforms.ranges import Support
 from patchsweep.transforms.render import render
+from patchsweep.transforms.threat import ThreatModel
 from tests.conftest import QUICK_DETECTOR
 
 STRONG = ["attack=per_image", "attack.steps=12", "attack.size=16", "data.labels=false", "data.validation_fraction=0.3"]
@@ -128,8 +129,7 @@ def test_the_bound_follows_the_attack(job):
 )
 def test_a_placed_patch_stays_within_the_bound(seed, angle, scale, shape):
     size, support = (60, 90), Support((-angle, angle), (scale, scale))
-    victim = type("Victim", (), {"image_size": size, "finds_boxes": False})
-    bound = placed_bound(type("Bench", (), {"victim": victim, "support": support}))
+    bound = CLASSIFICATION.patch_bound(ThreatModel(support), size, is_universal=True)
     draws = torch.rand(8, DRAWS_PER_PLACEMENT, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
     patch = torch.ones(1, 4, side := 4 + seed % 90, side)
     patch[:, 3:] = outline(shape, side)

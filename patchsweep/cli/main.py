@@ -1,5 +1,6 @@
 """The entry point: plan, run the jobs, and always end with the report and an honest exit code."""
 
+import gc
 import logging
 import os
 import signal
@@ -41,6 +42,7 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"
     logging.raiseExceptions = False  # On a full disk, every message would come with a traceback.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(50_000)  # The default collects so often during PyTorch's import that it costs seconds.
     Planner.accepted = None
     try:
         sys.argv[1:] = for_hydra(with_user_configs(sys.argv[1:]))

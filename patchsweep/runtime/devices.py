@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 STEPS_BETWEEN_SYNCS = 25
 # This many take the largest automatic batch down to one image.
 MOST_HALVINGS = 8
+# Whether a CPU may use convolutions that are quicker and round more.
+quick_kernels = ContextVar("quick_kernels", default=False)
 # How often the running job has run out of GPU memory.
 halvings = ContextVar("halvings", default=0)
 
@@ -52,8 +54,8 @@ def gpu_problem() -> str | None:
 def float32_arithmetic(*, tf32: bool = False, tuned: bool = False) -> Iterator[None]:
     """Compute in true float32, or in TF32, whatever the caller has set, and put the caller's settings back.
 
-    `tuned` times cuDNN's kernels first, which pays in a fit. PyTorch has older flags for TF32 beside `fp32_precision`,
-    and raises on reading one that disagrees with it. Lightning and the compiler read them, so both kinds are set.
+    `tuned` allows the quickest kernels, as cuDNN's timed ones and Winograd's. PyTorch has older flags for TF32 beside
+    `fp32_precision`, and raises on reading one that disagrees with it. Lightning reads them, so both kinds are set.
     """
     cuda: list[Any] = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
     cpu: list[Any] = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]  # type: ignore[attr-defined]
@@ -65,6 +67,7 @@ def float32_arithmetic(*, tf32: bool = False, tuned: bool = False) -> Iterator[N
         cudnn_tf32 = backends.cudnn.allow_tf32
     except RuntimeError:
         cudnn_tf32 = True
+    token = quick_kernels.set(tuned)
     try:
         backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = tf32
         _set_precision(cuda, "tf32" if tf32 else "ieee")
@@ -72,6 +75,7 @@ def float32_arithmetic(*, tf32: bool = False, tuned: bool = False) -> Iterator[N
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
     finally:
+        quick_kernels.reset(token)
         torch.set_float32_matmul_precision(matmul)
         backends.cudnn.allow_tf32, backends.cudnn.benchmark = cudnn_tf32, benchmark
         for operator, precision in zip(cuda + cpu, precisions, strict=True):
@@ -109,6 +113,12 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 def to_device_of(values: Sequence, like: Tensor) -> Tensor:
     """As `like.new_tensor`, which would wait for all of a GPU's work."""
     return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
+
+
+def has_bfloat16(device: str) -> bool:
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def gpu_memory() -> int:

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 from tqdm import tqdm
 
 from patchsweep.errors import InputError, first_line
-from patchsweep.runtime.devices import float32_arithmetic, gpu_memory, gpu_problem, halvings
+from patchsweep.runtime.devices import float32_arithmetic, gpu_memory, gpu_problem, halvings, has_bfloat16
 from patchsweep.runtime.progress import progress_bar
 from patchsweep.schema import Schema
 
@@ -77,15 +77,10 @@ class TrainerSettings(Schema):
     def arithmetic(self) -> Literal["32-true", "tf32", "bf16-mixed"]:
         on_gpu = self.device == "cuda"
         is_free = self.precision == "auto" or (self.precision is None and on_gpu)
-        if self.precision == "bf16-mixed" or (is_free and self._has_bfloat16()):
+        if self.precision == "bf16-mixed" or (is_free and has_bfloat16(self.device)):
             return "bf16-mixed"
         # TF32 came with the same generation of GPUs as bfloat16.
-        return "tf32" if self.precision == "tf32" and on_gpu and self._has_bfloat16() else "32-true"
-
-    def _has_bfloat16(self) -> bool:
-        if self.device == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.cpu._is_avx512_bf16_supported()
+        return "tf32" if self.precision == "tf32" and on_gpu and has_bfloat16(self.device) else "32-true"
 
     def fitting(self) -> AbstractContextManager:
         return float32_arithmetic(tf32=self.arithmetic == "tf32", tuned=True)

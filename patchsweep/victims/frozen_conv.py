@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from patchsweep.runtime.devices import quick_kernels
+from patchsweep.victims import winograd
+
 # The operators that torch.compile itself uses for frozen weights.
 ONEDNN = torch.ops.mkldnn
 NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
@@ -57,7 +60,11 @@ class FrozenConv(nn.Module):
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
         self.conv, self.radius, self.stride = conv, conv.kernel_size[0] // 2, conv.stride[0]
-        self._packed: dict[tuple[str, torch.dtype], Tensor] = {}
+        self.suits_winograd = winograd.suits(conv)
+        self.point_bias = (
+            winograd.transformed_bias(conv.bias) if self.suits_winograd and conv.bias is not None else None
+        )
+        self._packed: dict[tuple[str, torch.dtype], tuple[torch.Size, Tensor]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_packed": {}}  # oneDNN's layouts cannot be pickled for a DDP rank.
@@ -73,11 +80,11 @@ class FrozenConv(nn.Module):
 
     def output(self, images: Tensor) -> Tensor:
         bias = None if self.conv.bias is None else self.conv.bias.to(images.dtype)
-        return self._convolve("forward", images, lambda: self.conv.weight, bias, self.radius, self.stride)
+        return self._plain_or_winograd("forward", images, lambda: self.conv.weight, bias)
 
     def input_gradient(self, gradient: Tensor, height: int, width: int) -> Tensor:
         if self.stride == 1:
-            return self._convolve("backward", gradient, self._flipped, None, self.radius, 1)
+            return self._plain_or_winograd("backward", gradient, self._flipped, None)
         if self.conv.in_channels == 3 and self.radius % 2 == 1:
             blocks = self._convolve("backward", gradient, self._by_block, None, (self.radius + 1) // 2, 1)
             return functional.pixel_shuffle(blocks.contiguous(), 2)[..., 2 : 2 + height, 2 : 2 + width]
@@ -89,17 +96,29 @@ class FrozenConv(nn.Module):
             _channels_last(gradient), packed, None, *geometry, *NO_ACTIVATION
         )
 
+    def _plain_or_winograd(self, name: str, inputs: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+        is_allowed = self.suits_winograd and quick_kernels.get() and inputs.dtype == torch.float32
+        if not is_allowed or min(inputs.shape[2:]) < winograd.SMALLEST_SIDE:
+            return self._convolve(name, inputs, weight, bias, self.radius, self.stride)
+        grouped = (lambda: winograd.transformed_weight(weight()), None if bias is None else self.point_bias)
+        return winograd.convolve(
+            inputs, lambda x: self._convolve(f"{name} winograd", x, *grouped, 0, 1, winograd.POINTS)
+        )
+
     def _convolve(
-        self, name: str, inputs: Tensor, weight: Weight, bias: Tensor | None, padding: int, stride: int
+        self, name: str, inputs: Tensor, weight: Weight, bias: Tensor | None, padding: int, stride: int, groups: int = 1
     ) -> Tensor:
-        geometry = ([padding] * 2, [stride] * 2, [1, 1], 1)
+        geometry = ([padding] * 2, [stride] * 2, [1, 1], groups)
         packed = self._pack(name, ONEDNN._reorder_convolution_weight, inputs, weight, geometry)
         return ONEDNN._convolution_pointwise(_channels_last(inputs), packed, bias, *geometry, *NO_ACTIVATION)
 
     def _pack(self, name: str, reorder: Any, inputs: Tensor, weight: Weight, geometry: tuple) -> Tensor:
-        if (key := (name, inputs.dtype)) not in self._packed:
-            self._packed[key] = reorder(_channels_last(weight().detach().to(inputs.dtype)), *geometry, [*inputs.shape])
-        return self._packed[key]
+        key = (name, inputs.dtype)
+        # The best layout for many groups depends on the input's shape, and another would be converted in every pass.
+        if key not in self._packed or (geometry[-1] > 1 and self._packed[key][0] != inputs.shape):
+            packed = reorder(_channels_last(weight().detach().to(inputs.dtype)), *geometry, [*inputs.shape])
+            self._packed[key] = inputs.shape, packed
+        return self._packed[key][1]
 
     def _flipped(self) -> Tensor:
         return self.conv.weight.flip(2, 3).transpose(0, 1)
