@@ -52,6 +52,8 @@ lint: setup ## Run ruff on all code and mypy on the source
 
 bench: .venv/bench-installed ## Run the benchmarks on the photographs in DATA=folder
 	$(if $(DATA),,$(error Give a folder of at least 1,000 photographs, as in: make bench DATA=path/to/images))
+	$(BIN)/python -m benchmarks.demo
+	$(BIN)/python -m benchmarks.screening "$(DATA)"
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.success "$(DATA)"
 	$(BIN)/python -m benchmarks.versus_art "$(DATA)"

@@ -12,15 +12,13 @@ from pathlib import Path
 import pyarrow as pa
 from hydra import compose, initialize_config_module
 
-from patchsweep.attacks.universal import UniversalPatch
+from patchsweep.attacks.universal import UniversalPatch, placed
 from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.planning import plain
-from patchsweep.evaluation.evaluator import Evaluator
-from patchsweep.evaluation.grid import Cell
-from patchsweep.evaluation.trials import PlacedPatches
-from patchsweep.runtime.quiet import quieten_libraries
 from patchsweep.commands.evaluate import checked as checked_evaluation
 from patchsweep.evaluation.job import Evaluation
+from patchsweep.evaluation.scoring import records
+from patchsweep.runtime.quiet import quieten_libraries
 
 
 def photographs(folder: str) -> list[str]:
@@ -42,22 +40,26 @@ def fresh_job(*overrides: str) -> Iterator[Evaluation]:
 
 def timed_fit(job: Evaluation) -> tuple[list[UniversalPatch], float]:
     started = time.perf_counter()
-    candidates = patches_of(job)
+    candidates = job.attack.patches(job.undefended, job.threat, job.targets, job.splits.train, job.runtime)
     return candidates, time.perf_counter() - started
 
 
 def success(job: Evaluation, candidate: UniversalPatch) -> float:
     """On the test images, placed as in training."""
-    evaluator = Evaluator(job.victim, job.fit_defense(), 16)
-    trials = PlacedPatches(job.bench, {Cell(): job.threat.support}, [candidate])
-    records = pa.concat_tables(evaluator.records(job.splits.test, trials)).to_pandas()
-    return float(records.success[records.eligible].mean())
+    test, cells = job.splits.test, {(): job.threat.support}
+    perturbations = placed([candidate], job.victim, job.threat, test, job.runtime)
+    tables = records(job.evaluator(job.undefended, test), job.undefended, perturbations, cells, job.threat)
+    rows = pa.concat_tables(tables).to_pandas()
+    return float(rows.success[rows.eligible].mean())
 
 
-def measured_command(folder: Path, *overrides: str) -> tuple[float, float]:
-    """The seconds and the peak megabytes of the whole program, run in `folder`."""
+def measured_command(folder: Path, *overrides: str, source: Path | None = None) -> tuple[float, float]:
+    """The seconds and the peak megabytes of the whole program, run in `folder` from any other `source`."""
+    environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "patchsweep", *overrides], cwd=folder, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "patchsweep", *overrides], cwd=folder, env=environment, stdout=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("The run failed")

@@ -1,6 +1,7 @@
 """On a GPU: patch training against the bare compiled ResNet-50, and the time of the paper's rotation study."""
 
 import argparse
+import shutil
 import statistics
 import tempfile
 import time
@@ -82,9 +83,10 @@ def main() -> None:
     # First, so that its time includes the compiling.
     with tempfile.TemporaryDirectory() as folder:
         seconds, _ = measured_command(Path(folder), *study)
+        shutil.rmtree(Path(folder, "outputs/store/results"))
         testing, _ = measured_command(Path(folder), *study, "transform.rotation_max=0")
     print(f"The rotation study: {seconds / 60:.1f} minutes", flush=True)
-    print(f"One of its six jobs again, which only tests: {testing / 60:.1f} minutes", flush=True)
+    print(f"One of its six jobs with stored patches, which only tests: {testing / 60:.1f} minutes", flush=True)
     rates = {
         name: training_rate([*study, f"trainer.compile={mode}"], warm_up, timed) for name, mode in variants.items()
     }

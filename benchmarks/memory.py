@@ -17,7 +17,7 @@ def write_images(folder: Path, count: int, seed: int) -> None:
         Image.fromarray(blocks).resize((320, 256)).save(folder / f"{number}.jpg")
 
 
-def peak_megabytes(count: int) -> float:
+def peak_megabytes(count: int, *defense: str) -> float:
     """A small victim at the usual 224 px: it is quick, and does not hide the data's memory behind its own."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -30,12 +30,16 @@ def peak_megabytes(count: int) -> float:
             *(f"attack.steps={count // 8}", "attack.batch_size=8", f"test.images={count}", "test=as_trained"),
             *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false"),
         ]
-        return measured_command(folder, *overrides)[1]
+        return measured_command(folder, *overrides, *defense)[1]
 
 
 def main() -> None:
-    small, large = peak_megabytes(1_000), peak_megabytes(10_000)
-    print(f"Peak memory: {small:.0f} MB for 1,000 images, {large:.0f} MB for 10,000, ratio {large / small:.2f}")
+    for name, defense in {"no defense": [], "FNS": ["defense=fns", "defense.limit=1.2"]}.items():
+        small, large = (peak_megabytes(count, *defense) for count in (1_000, 10_000))
+        print(
+            f"Peak with {name}: {small:.0f} MB for 1,000 images, {large:.0f} for 10,000, {large / small:.2f}×",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

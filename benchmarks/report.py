@@ -12,8 +12,8 @@ import pyarrow as pa
 import torch
 
 from benchmarks.common import measured_command
-from patchsweep.runtime import layout
 from patchsweep.metrics.records import SCHEMA, write_records
+from patchsweep.runtime import layout
 from patchsweep.runtime.files import read_json, write_json
 from patchsweep.transforms.patch import Patch
 

@@ -6,6 +6,7 @@ Usage: python -m benchmarks.saliuitl FOLDER [override ...]
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import fmean, median
 
 import numpy as np
@@ -43,8 +44,9 @@ def main(folder: str, *overrides: str) -> None:
     with fresh_job(*settings, "data.labels=false", f"test.images={IMAGES}", *overrides) as job:
         defended, victim, tested = job.fit_defense(), job.victim, job.splits.test
         clean = load_batch(tested, victim.preprocessing)
-        attacks = job.attack.make(job.bench, tested[:ATTACKED])
-        attacked = torch.stack([attacks.versions(e, x)[0] for e, x in zip(tested[:ATTACKED], clean, strict=False)])
+        first = replace(job.splits, test=tested[:ATTACKED])
+        trained, *_ = job.attack.run(job.undefended, job.threat, [], first, job.runtime).perturbations
+        attacked, _ = trained.apply(first.test, clean[:ATTACKED], (), job.threat.support)
 
     maps = defended.extractor.maps(torch.cat([clean[:ATTACKED], attacked])).double()
     error = np.abs(ensemble_attributes(maps).numpy() - [papers_recipe(one) for one in maps.numpy()]).max()
@@ -62,9 +64,9 @@ def main(folder: str, *overrides: str) -> None:
 
     for name, images in [("flagged attacks", caught), ("false alarms (forced)", passing[:ATTACKED])]:
         bare = fmean(seconds(victim.predict, x) for x in images.split(1))
-        defended = fmean(seconds(lambda x: defended(x, recover_all=True), x) for x in images.split(1))
-        passes = defended(images, recover_all=True).passes.float().mean()
-        print(f"Recovery of {len(images)} {name}: {passes:.1f} passes, and the time of {defended / bare - 1:.1f}")
+        whole = fmean(seconds(lambda x: defended.run(x, all_values=True), x) for x in images.split(1))
+        passes = fmean(defended.run(images, all_values=True).passes)
+        print(f"Recovery of {len(images)} {name}: {passes:.1f} passes, and the time of {whole / bare - 1:.1f}")
 
 
 if __name__ == "__main__":

@@ -4,34 +4,30 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
 
-from benchmarks.common import fresh_job, timed_fit
+from benchmarks.common import fresh_job
 from patchsweep.victims.classifier import Classifier
 
 # Short fits in turn, so that a drift in the machine's speed hits all alike. A fit's 16 timed steps span one decoding.
 ROUNDS, STEPS = 10, 20
 
 
-class Timed(nn.Module):
-    """Stands in for a victim, and notes when each of its passes starts and ends."""
+class Timed:
+    """Stands in for a model under attack, and notes when each of its passes starts and ends."""
 
     def __init__(self, victim: Classifier, plain: nn.Module | None) -> None:
-        super().__init__()
-        for name in ("name", "classes", "preprocessing", "image_size", "fingerprint", "finds_boxes"):
-            setattr(self, name, getattr(victim, name))
-        self.victim, self.plain = victim, plain
+        self.victim, self.plain, self.fingerprint = victim, plain, victim.fingerprint
         self.marks: dict[str, list[float]] = defaultdict(list)
 
     def mark(self, event: str) -> Any:
         return lambda *_: self.marks[event].append(time.perf_counter())
 
-    def forward(self, images: Tensor) -> Tensor:
+    def differentiable(self, images: Tensor) -> Tensor:
         self.mark("forward")()
         victim = self.victim
         logits = self.plain((images - victim.mean) / victim.std) if self.plain else victim(images)
@@ -56,7 +52,7 @@ def main(names: list[str]) -> None:
             for label, model in models.items():
                 with fresh_job(f"victim={name}", f"attack.steps={STEPS}") as job:
                     timed = Timed(job.victim, model)
-                    timed_fit(replace(job, bench=replace(job.bench, victim=timed)))
+                    job.attack.patches(timed, job.threat, job.targets, job.splits.train, job.runtime)
                     steps[label] += timed.steps()
 
         # Images are decoded before every sixteenth step: the median leaves that out, and the total counts it.

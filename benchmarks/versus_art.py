@@ -13,16 +13,15 @@ from art.estimators.classification import PyTorchClassifier
 from benchmarks.common import fresh_job, photographs, success, timed_fit
 from patchsweep.attacks.universal import UniversalPatch
 from patchsweep.data.example import load_batch
-from patchsweep.transforms.patch import Patch, outline, to_bytes
-from patchsweep.commands.evaluate import checked as checked_evaluation
 from patchsweep.evaluation.job import Evaluation
+from patchsweep.transforms.patch import Patch, outline, to_bytes
 
 GOAL = 0.8
 # ART is stopped at this multiple of our time, which makes the ratio a lower bound.
-CAP = 5.5
-IMAGES_BETWEEN_CHECKS = 400
-# Optimiser, learning rate and batch size. The first is ART's default.
-ART_SETTINGS = [("Adam", 5.0, 16), ("Adam", 0.5, 8), ("Adam", 0.1, 2), ("pgd", 0.03, 2)]
+CAP = 10.5
+IMAGES_BETWEEN_CHECKS = 800
+# Optimiser, learning rate and batch size. ART's default, Adam at 5.0 in batches of 16, stays near 1%.
+ART_SETTINGS = [("Adam", 0.1, 2), ("pgd", 0.03, 2), ("pgd", 0.01, 2)]
 
 
 def our_time(data: list[str]) -> float:
@@ -42,7 +41,7 @@ def art_time(job: Evaluation, optimizer: str, rate: float, batch_size: int, limi
     torch.manual_seed(0)
     np.random.seed(0)
     victim, [target] = job.victim, job.targets
-    size = job.attack.specs(job.bench, job.targets)[0].size
+    size = job.attack.specs(victim, job.threat, job.targets)[0].size
     classifier = PyTorchClassifier(
         timm.create_model(victim.name, pretrained=True).eval(),
         torch.nn.CrossEntropyLoss(),
@@ -54,7 +53,9 @@ def art_time(job: Evaluation, optimizer: str, rate: float, batch_size: int, limi
     )
     attack = AdversarialPatchPyTorch(
         classifier,
-        **job.settings.transform.model_dump(),
+        rotation_max=job.threat.support.rotation[1],
+        scale_min=job.threat.support.scale[0],
+        scale_max=job.threat.support.scale[1],
         learning_rate=rate,
         optimizer=optimizer,
         batch_size=batch_size,
@@ -70,7 +71,7 @@ def art_time(job: Evaluation, optimizer: str, rate: float, batch_size: int, limi
         colour, _ = attack.generate(images.numpy(), np.full(len(images), target))
         seconds, seen = seconds + time.perf_counter() - started, seen + len(images)
         patch = Patch(to_bytes(torch.cat([torch.from_numpy(colour), outline("circle", size)])), "circle")
-        best = max(best, success(job, UniversalPatch("trained", target, patch)))
+        best = max(best, success(job, UniversalPatch(target, patch)))
         if best >= GOAL or seconds >= limit:
             break
     # ART's own pasting, in case ours were unkind to its patch.

@@ -14,6 +14,7 @@ from hypothesis import settings
 from matplotlib.figure import Figure
 from omegaconf import OmegaConf
 from PIL import Image
+from torchvision.transforms import Normalize
 
 from patchsweep.cli.arguments import for_hydra
 from patchsweep.cli.main import main
@@ -64,6 +65,21 @@ def tiny_files(tmp_path_factory):
     for number in range(40):
         write_photo(folder / "images" / TINY_CLASSES[number % 2] / f"{number}.png", number)
     return folder
+
+
+@pytest.fixture
+def tiny_model(tiny_files):
+    """The same network behind its normalisation, for images in [0, 1]."""
+    model = timm.create_model("test_resnet", num_classes=len(TINY_CLASSES))
+    model.load_state_dict(torch.load(tiny_files / "weights.pt"))
+    return torch.nn.Sequential(Normalize([0.5] * 3, [0.5] * 3), model).eval()
+
+
+@pytest.fixture(scope="session")
+def tiny_images():
+    """Forty smooth images of 48 px, in 8-bit steps."""
+    blocks = torch.rand(40, 3, 3, 3, generator=torch.Generator().manual_seed(0))
+    return torch.nn.functional.interpolate(blocks, 48, mode="bicubic").clamp(0, 1).mul(255).round() / 255
 
 
 @pytest.fixture(scope="session")

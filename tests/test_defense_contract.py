@@ -1,25 +1,28 @@
 """What must hold for every shipped defense, on each kind of victim that it suits."""
 
 import sys
-from dataclasses import replace
 from importlib.resources import files
 
+import pandas as pd
 import pytest
 import timm
 import torch
 
+import patchsweep
 from patchsweep.commands.evaluate import checked as checked_evaluation
 from patchsweep.data.example import load_batch
-from patchsweep.defenses import dialled
 from patchsweep.defenses.pad.segmenter import load_sam
+from patchsweep.errors import InputError
 from patchsweep.runtime.quiet import quieten_libraries
 from patchsweep.victims.base import weights_digest
+from patchsweep.victims.prepare import tensors_of
+from tests import textures
 from tests.conftest import composed, quick_defense
 
 OPTIONS = sorted(path.name.removesuffix(".yaml") for path in (files("patchsweep.conf") / "defense").iterdir())
 UNSUITED = {("objectseeker", "classifier"), ("patchcleanser", "detector")}
-# These only set a number of Saliuitl's, and each would fit a detector.
-SIZES = {"none", "saliuitl_4", "saliuitl_10", "saliuitl_50", "saliuitl_fixed"}
+# These only set a number of Saliuitl's, or stand for another defense.
+SIZES = {"none", "saved", "function", "saliuitl_4", "saliuitl_10", "saliuitl_50", "saliuitl_fixed"}
 CASES = [
     (option, kind)
     for option in OPTIONS
@@ -52,24 +55,81 @@ def speckled(job):
 
 
 @pytest.mark.parametrize(("option", "kind"), CASES)
-def test_a_defense_keeps_the_contract(checked, option, kind):
+def test_a_defense_keeps_the_contract(checked, option, kind, tmp_path):
     job = checked(option, kind)
     defense, victim, images = job.defense, job.victim, speckled(job)
     weights, plain, given = weights_digest(victim.model), victim.predict(images), images.clone()
-    defended, values = defense.defended(job.bench), defense.candidates
+    model, values = job.fit_defense(), defense.candidates
     assert len(values) > 1
+    together = model.run(images, all_values=True).by_value
+    for value, predictions in list(zip(values, together, strict=True))[::-4]:
+        output = model.at(value)(images)
+        assert same(output.prediction, plain) and same(output.recovered, predictions)
+        assert same([model.at(value).predict(image[None])[0] for image in images], predictions)
+    assert model.value == values[0] and model.at(values[-1]).fingerprint != model.fingerprint
 
-    together = defended.answers(images, values)
-    for value, answers in list(zip(values, together, strict=True))[::-2]:
-        defended.turn(value)
-        verdict = defended(images, recover_all=True)
-        assert same(verdict.prediction, plain) and same(verdict.recovered, answers)
-        assert same([defended.defend(image[None])[0] for image in images], answers)
+    model.at(values[-1]).save(tmp_path / "saved.safetensors")
+    assert same(patchsweep.load_defense(tmp_path / "saved.safetensors")(images).recovered, together[-1])
+    assert str(tmp_path.parent).encode() not in (tmp_path / "saved.safetensors").read_bytes()
 
-    dialled._known.cache_clear()
-    assert all(map(same, defense.defended(job.bench).predict_batch(images, values), together))
+    tracked = images.clone().requires_grad_()
+    assert torch.autograd.grad(tensors_of(model.differentiable(tracked))[-1].sum(), tracked)[0].any()
     assert torch.equal(images, given) and same(victim.predict(images), plain)
-    assert weights_digest(victim.model) == weights and defended.describe()["summary"]
+    assert weights_digest(victim.model) == weights and model.describe()["summary"]
+
+
+@pytest.fixture(scope="module")
+def recovery(tmp_path_factory):
+    """Gives a defense's recovery rate minus its lost prediction rate, on a victim that any noisy patch fools."""
+    folder = tmp_path_factory.mktemp("textures")
+    textures.write_noise(folder / "noise.png")
+    settings = {
+        "attack.path": folder / "noise.png",
+        "target.classes": 2,
+        "store": folder / "store",
+        **textures.SETTINGS,
+    }
+
+    def gain(defense, changes):
+        result = patchsweep.evaluate(textures.Network(), textures.images(), "file", defense, settings | changes)
+        rates = result.summary.query("patch == 'trained'").set_index("metric")
+        assert rates.n["recovery_rate"] >= 6
+        return rates.value["recovery_rate"] - rates.value["lost_prediction_rate"]
+
+    return gain
+
+
+# Segment Anything with random weights finds no patch, and ObjectSeeker's case is in test_certifiable_defenses.py.
+@pytest.mark.parametrize("option", [option for option, kind in CASES if kind == "classifier" and option != "pad"])
+def test_a_defense_undoes_a_glaring_patch(recovery, option):
+    assert recovery(option, textures.QUICK.get(option, {})) >= 0.7
+
+
+def test_the_identity_fails_that_test(recovery):
+    assert recovery(lambda images: images, {}) == 0
+
+
+@pytest.mark.parametrize("option", ["nutnet", "patchcleanser"])
+def test_a_runs_saved_defense_gives_its_records_again_and_scans(cli, tiny_files, option):
+    first = cli(*quick_defense(option, "classifier"), "test.images=3")
+    saved = ["defense=saved", f"defense.path={first.folder}/defense.safetensors"]
+    again = cli(*saved, "test.images=3", "store=other", folder="again")
+    columns = ["prediction", "clean_defended_prediction", "certified"]
+    pd.testing.assert_frame_equal(*(pd.read_parquet(o.folder / "records.parquet")[columns] for o in (first, again)))
+    scanned = cli("task=scan", *saved, f"data.test_root={tiny_files}/images/cat", folder="scan")
+    assert pd.read_csv(scanned.folder / "scan.csv").recovered.count() == 20
+    assert "victim.mean" in cli(*saved, "victim.mean=0.1", folder="wrong").err
+
+
+def test_a_saved_function_is_never_imported_from_the_file(tiny_model, tiny_images, tmp_path):
+    model = patchsweep.fit_defense(tiny_model, tiny_images, defense=torch.sqrt, store=tmp_path)
+    model.save(path := tmp_path / "mine.safetensors")
+    with pytest.raises(InputError, match="your own defense"):
+        patchsweep.load_defense(path, tiny_model)
+    with pytest.raises(InputError, match="another defense"):
+        patchsweep.load_defense(path, tiny_model, torch.square)
+    loaded = patchsweep.load_defense(path, tiny_model, torch.sqrt)
+    assert torch.equal(loaded(tiny_images).recovered, tiny_model(tiny_images.sqrt()).argmax(dim=1))
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -81,29 +141,15 @@ def test_flat_tiny_and_oblong_images_get_an_answer(checked, option, size):
     shape = (3, *job.victim.image_size)
     images = torch.stack([torch.zeros(shape), torch.full(shape, 0.5), torch.ones(shape), torch.rand(shape)])
     # The victim raises on any output that is not finite.
-    verdict = job.fit_defense()(images, recover_all=True)
-    assert all(((answers >= 0) & (answers < 5)).all() for answers in verdict.by_dial)
+    verdict = job.fit_defense().run(images, all_values=True)
+    assert all(((answers >= 0) & (answers < 5)).all() for answers in verdict.by_value)
 
 
 @pytest.mark.parametrize("option", [option for option, kind in CASES if kind == "detector"])
 def test_an_image_with_nothing_in_it_gets_no_box(checked, option):
     job = checked(option, "detector")
-    verdict = job.fit_defense()(torch.zeros(1, 3, 96, 96), recover_all=True)
+    verdict = job.fit_defense()(torch.zeros(1, 3, 96, 96))
     assert verdict.recovered[0].shape == (0, 6)
-
-
-def test_remembered_answers_are_not_given_to_other_settings(checked):
-    def passes(job, **changes):
-        bench, counted = replace(job.bench, **changes), []
-        defended = job.defense.defended(bench)
-        with bench.victim.register_forward_hook(lambda *_: counted.append(1)):
-            defended.answers(speckled(job), [2])
-        return len(counted)
-
-    dialled._known.cache_clear()
-    job = checked("patchcleanser", "classifier")
-    assert passes(job) > 0 and passes(job) == 0 and passes(job, patch_bound=5) > 0
-    assert passes(checked("patchcleanser", "classifier", "victim.mean=[0.1,0.1,0.1]")) > 0
 
 
 @pytest.mark.parametrize(

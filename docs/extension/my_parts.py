@@ -1,18 +1,10 @@
-"""A defense, an attack and a victim from outside the package. docs/extending.md explains them."""
-
-from collections.abc import Sequence
+"""Defenses, a loss, an attack and a victim from outside the package. docs/extending.md explains them."""
 
 import torch
 import torchvision
-from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor
 from torchvision.transforms.functional import gaussian_blur
 
-from patchsweep.attacks.base import Attack, UniversalPatch, Workbench
-from patchsweep.defenses.base import Defense, Dial
-from patchsweep.defenses.masking import DialledGuard
-from patchsweep.transforms.patch import Patch
-from patchsweep.transforms.ranges import Shape
+from patchsweep import Candidates, EotAttack, InputDefense
 from patchsweep.schema import UserPath
 from patchsweep.victims.base import VictimSource
 from patchsweep.victims.classes import Classes
@@ -20,33 +12,26 @@ from patchsweep.victims.classifier import Classifier
 from patchsweep.victims.preprocessing import Preprocessing
 
 
-class Blur(Defense):
-    dial = "sigma"
-
-    sigma: Dial[PositiveFloat]
-
-    def guard(self, bench: Workbench) -> DialledGuard:
-        return BlurGuard(self, bench.victim)
+def posterise(images):
+    return (images * 7).round() / 7
 
 
-class BlurGuard(DialledGuard):
-    def answer(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
-        return self.victim.predict_each(gaussian_blur(image, [9, 9], [sigma]) for sigma in values)
+class Blur(InputDefense):
+    hyperparameter = "sigma"
+    sigma: Candidates[float] = (1, 0.5, 2, 4)
+
+    def transform(self, images, sigma):
+        return gaussian_blur(images, [9, 9], [sigma])
 
 
-class Checkerboard(Attack):
-    is_fitted, on_detectors = False, True
+def margin_loss(logits, targets):
+    others = logits.scatter(1, targets[:, None], -torch.inf)
+    return others.amax(dim=1) - logits.gather(1, targets[:, None])[:, 0]
 
-    squares: PositiveInt
 
-    def patch_shape(self) -> Shape:
-        return "square"
-
-    def propose(self, bench: Workbench, targets: Sequence[int]) -> list[UniversalPatch]:
-        line = torch.arange(64) * self.squares // 64
-        pixels = torch.full((4, 64, 64), 255, dtype=torch.uint8)
-        pixels[:3, (line + line[:, None]) % 2 == 0] = 0
-        return [UniversalPatch("trained", target, Patch(pixels, "square")) for target in targets]
+class GreyPatch(EotAttack):
+    def colours(self, parameters):
+        return parameters.mean(dim=1, keepdim=True).expand_as(parameters)
 
 
 class TorchvisionVictim(VictimSource):
@@ -65,6 +50,6 @@ class TorchvisionVictim(VictimSource):
             crop_mode="center",
         )
         victim = Classifier(self.name, model, preprocessing, Classes.imagenet("imagenet-1k"))
-        # So that an edit to the model's forward does not reuse the patches that were stored for it.
+        # The model's code is in the store's key already. This adds its outputs, which also show what that code reads.
         victim.add_response_to_fingerprint()
         return victim

@@ -30,7 +30,7 @@ class Undefended(DefendedModel):
 
     def run(self, images: Tensor, *, all_values: bool = False) -> DefenseOutput:
         predictions = self._predict(images)
-        return DefenseOutput(predictions, predictions, [predictions])
+        return DefenseOutput(predictions, predictions)
 
     def differentiable(self, images: Tensor) -> Any:
         return self.victim(images)

@@ -80,12 +80,16 @@ class Evaluator:
     ) -> dict[str, Any]:
         images, placements = perturbation.apply(batch, clean.to(self.runtime.device), cell, support)
         output, task = self.model.run(images, all_values=all_values), self.model.victim.task
-        by_image = task.to_arrow(one for row in zip(*output.by_value, strict=True) for one in row)
-        offsets = np.arange(len(batch) + 1) * len(output.by_value)
+        if len(by_value := output.by_value or [output.recovered]) != (len(self.model.values) if all_values else 1):
+            raise ValueError("With all_values, a defense's `run` must fill by_value for each of its values.")
+        by_image = task.to_arrow(one for row in zip(*by_value, strict=True) for one in row)
+        offsets = np.arange(len(batch) + 1) * len(by_value)
         columns: dict[str, Any] = {"by_value": pa.ListArray.from_arrays(offsets, by_image)}
         if output.prediction is not None:
             columns["undefended"] = task.to_arrow(output.prediction)
         if output.score is not None:
+            if self.model.threshold is None:
+                raise ValueError("A defense that gives scores needs the property `threshold`, above which it flags.")
             columns["score"] = output.score.double().numpy()
         if output.if_flagged is not None:
             columns |= {"if_flagged": task.to_arrow(output.if_flagged), "passes": pa.array(output.passes, pa.int32())}

@@ -1,3 +1,0 @@
-_target_: my_parts.Checkerboard
-name: checkerboard
-squares: 8
