@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from patchsweep.conf import FOLDER, option
 from PIL import Image
 
 from patchsweep.data.example import decoding_threads
@@ -35,9 +36,9 @@ def measured(count: int, *, fixed_camera: bool) -> tuple[float, float, int]:
         with decoding_threads() as pool:
             list(pool.map(lambda own: [Image.open(path).load() and 0 for path in own.iterdir()], Path(name).iterdir()))
         decoded = time.perf_counter()
-        splits = FolderData.parse(
-            shipped("data/folder", {"root": name, "max_images": count, "join_near_copies": True})
-        ).read(0, int)
+        keys = option(FOLDER / "data/folder.yaml") | {"root": name, "max_images": count, "join_near_copies": True}
+        del keys["_target_"]
+        splits = FolderData.parse(keys).read(0, int)
         seconds = time.perf_counter() - decoded
     return decoded - started, seconds, len(by_photograph(splits.train + splits.validation + splits.test))
 

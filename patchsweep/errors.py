@@ -9,7 +9,7 @@ class InputError(ValueError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A ' Did you mean ...?' sentence, or nothing when no known word is close."""
+    """Return a ' Did you mean ...?' sentence, or nothing when no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=3, cutoff=0.7)
     return f" Did you mean {' or '.join(close)}?" if close else ""
 

@@ -158,6 +158,7 @@ def test_the_segments_are_the_good_and_stable_masks_of_the_regions_points_best_f
     assert masks_to_boxes(some).tolist() == [[20, 20, 39, 39], [0, 20, 19, 39]] and len(none) == 0
 
 
+@pytest.mark.download
 def test_the_segments_are_those_of_transformers_own_generator(monkeypatch, real_data):
     from transformers import pipeline
 

@@ -22,6 +22,7 @@ def load(*overrides):
     return Settings.parse(composed(*overrides)).victim.load()
 
 
+@pytest.mark.download
 def test_detr_gives_the_boxes_of_its_own_library():
     victim = load("victim=detr", "victim.input_size=256")
     image = torch.from_numpy(data.astronaut()[::2, ::2].copy()).permute(2, 0, 1) / 255

@@ -62,6 +62,7 @@ def test_a_model_that_cannot_be_traced_still_runs():
     torch.testing.assert_close(prepare(copy.deepcopy(model), (3, 8, 8), lambda _: None)(images), model(images))
 
 
+@pytest.mark.download
 def test_the_default_victim_gives_timms_logits_for_a_file(tmp_path):
     victim, model = load(), timm.create_model("resnet18.tv_in1k", pretrained=True).eval()
     with Image.open(write_photo(tmp_path / "photo.png", 0, (400, 300))) as photo:

@@ -55,7 +55,7 @@ def ascend(loss: Gain, start: Tensor, masks: Tensor, steps: int, step_size: floa
 
 
 def _check_gradient(victim: Victim, loss: Gain, clean: Tensor, attacked: Tensor, masks: Tensor) -> None:
-    """An image that keeps its answer only because the attack had no gradient to follow is not robust."""
+    """Raise if an image keeps its prediction only because the attack had no gradient to follow."""
     tracked = attacked.clone().requires_grad_()
     has_gradient = (torch.autograd.grad(loss(tracked).sum(), tracked)[0] * masks).flatten(1).any(dim=1)
     for own, new, could_move in zip(victim.predict(clean), victim.predict(attacked), has_gradient, strict=True):

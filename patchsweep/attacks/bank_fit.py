@@ -37,7 +37,7 @@ class BankFit:
     rank: int = 0
 
     def run(self, entries: Mapping[PatchSpec, Entry], compile_mode: str | None, bar: tqdm) -> None:
-        """The caller holds the entries' locks."""
+        """Fit one bank and store its patches. The caller holds the entries' locks."""
         trainer = self.runtime.trainer
         bank = self.bank_class(self.model, list(entries), self.settings, self.objective, self.runtime.seed)
         bank.keep_share(self.rank, trainer.devices)

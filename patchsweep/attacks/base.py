@@ -100,7 +100,7 @@ class Attack(Option, ABC):
         return False
 
     def default_targets(self, classes: Classes, threat: ThreatModel) -> list[int]:
-        """An empty list leaves the choice to the victim."""
+        """Return the classes to attack if the user names none. An empty list leaves the choice to the victim."""
         return []
 
     def select(self, victim: Victim, splits: Splits) -> list[Example]:

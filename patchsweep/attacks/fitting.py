@@ -62,7 +62,7 @@ def fit_patches(
 
 
 def _banks(fit: BankFit, specs: Sequence[PatchSpec]) -> Iterator[list[PatchSpec]]:
-    """A patch's rounding depends on its bank, so banks are formed and fitted whole, whatever the store holds."""
+    """Group the specs into banks, whatever the store holds, since a patch's rounding depends on its bank."""
     for size in sorted({spec.size for spec in specs}):
         alike = [spec for spec in specs if spec.size == size]
         most = fit.runtime.trainer.patches_per_bank(
@@ -88,7 +88,7 @@ def _fit(fit: BankFit, banks: list[dict[PatchSpec, Entry]]) -> None:
 
 
 def _load(spec: PatchSpec, entry: Entry, victim: Victim, trained_on: dict[str, list[str]]) -> UniversalPatch:
-    """Names are added here and not stored, because they are no part of the key."""
+    """Read a stored patch, and add the names, which are no part of its key."""
     patch = Patch.load(entry.folder / "patch.png", allow_transparent=True)
     names = {"target": spec.target, "target_name": victim.classes.names[spec.target], "victim": victim.name}
     patch = replace(patch, about=names | asdict(spec.support) | patch.about | trained_on)

@@ -76,7 +76,7 @@ class FolderAttack(Attack):
 
 
 def pair_by_stem(attacked: Sequence[Example], clean: Sequence[Example]) -> tuple[dict[Example, Example], list[str]]:
-    """Clean to attacked, and the attacked ones with no partner.
+    """Return a map from clean to attacked images, and the attacked ones that have no partner.
 
     Stems repeat between class folders, so where both images lie in a subfolder, those must agree too.
     """

@@ -41,13 +41,13 @@ TYPICAL_DIAGONAL = 0.75
 
 
 def total_variation(colour: Tensor) -> Tensor:
-    """Of a (3, S, S) patch, per value, as if it were enlarged to the published side."""
+    """Return a (3, S, S) patch's total variation per value, as if it were enlarged to the published side."""
     steps = colour.diff(dim=1).abs().sum() + colour.diff(dim=2).abs().sum()
     return steps / colour.numel() * colour.shape[-1] / PUBLISHED_SIDE
 
 
 def non_printability(colour: Tensor, palette: Tensor) -> Tensor:
-    """Each pixel's distance to the nearest of the (P, 3) colours, summed, per value."""
+    """Return the pixels' summed distance to the nearest of the (P, 3) printable colours, per value."""
     return (colour.flatten(1).T[:, None] - palette).norm(dim=2).amin(dim=1).sum() / colour.numel()
 
 

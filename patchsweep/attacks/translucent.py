@@ -140,6 +140,6 @@ class TranslucentAttack(EotAttack):
 
 
 def _opaque_equal(spec: PatchSpec, opacity: float) -> PatchSpec:
-    """An opaque square that covers as much of the image in total."""
+    """Return the spec of an opaque square that covers as much of the image in total."""
     factor = math.sqrt(opacity)
     return PatchSpec(spec.target, spec.support.scaled(factor), "square", max(MIN_SIZE, round(spec.size * factor)))

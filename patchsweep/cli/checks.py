@@ -24,7 +24,7 @@ MOST_JOBS = 2000
 
 
 def check_job_count(overrides: list[Override]) -> None:
-    """Count without listing the values, since a range may be too long to list."""
+    """Refuse too large a sweep. The values are counted without listing them, since a range may be huge."""
     counts = {}
     for override in overrides:
         value = override.value()
@@ -59,7 +59,7 @@ def check_overrides(overrides: list[Override]) -> None:
 
 
 def check_launch(jobs: list[dict[str, Any]], launcher: Launcher, arguments: list[str], *, is_sweep: bool) -> None:
-    """`arguments` are the command's overrides."""
+    """Refuse a launcher that does not suit the command, whose overrides are `arguments`."""
     if launcher.is_parallel and jobs[0]["settings"]["task"] in READERS:
         raise InputError(f"task={jobs[0]['settings']['task']} runs no jobs. Leave out hydra/launcher.")
     if launcher.is_parallel and not is_sweep:
@@ -73,7 +73,7 @@ def check_launch(jobs: list[dict[str, Any]], launcher: Launcher, arguments: list
 
 
 def check_search_path(places: Iterable[str]) -> None:
-    """Hydra searches these last, so a file there would lose to its shipped namesake without a word."""
+    """Refuse a file on Hydra's search path that would silently lose to a shipped one of its name."""
     for folder in (Path(place.removeprefix("file://")) for place in places):
         if lost := [path for path in folder.glob("*/*.yaml") if (SHIPPED / path.relative_to(folder)).is_file()]:
             raise InputError(f"Through hydra.searchpath, {lost[0]} would be ignored. Use --config-dir {folder}.")

@@ -38,12 +38,12 @@ class RunFolder:
 
     @cached_property
     def _earlier(self) -> dict[str, Any] | None:
-        """The plan of the run that the folder holds."""
+        """Return the plan of the run that the folder already holds."""
         return read_json(path) if layout.is_our_json(path := self.root / layout.PLAN) else None
 
     @cached_property
     def _replaced(self) -> dict[Path, list[str]]:
-        """Our files that this run replaces, by folder. A report replaces only a report."""
+        """Return our files that this run replaces, by folder. A report replaces only a report."""
         if self._task == "dashboard":
             return {}
         if self._task == "report":

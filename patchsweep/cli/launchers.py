@@ -85,7 +85,7 @@ class Ray(Launcher):
         return threads
 
     def _connect(self, address: str) -> Any:
-        """Hydra's own call would fail on a running cluster, to which it passes a size for the object store."""
+        """Connect to Ray. Hydra's own call would fail on a running cluster, since it passes an object store's size."""
         given: Any = OmegaConf.to_container(self.config.ray.init, resolve=True)
         given.pop("address", None)
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -179,11 +179,11 @@ def launcher_for(config: DictConfig) -> Launcher:
 
 
 def _has_cuda(resources: dict[str, float]) -> bool:
-    """Ray also counts the GPU of an Apple chip, and would let one job at a time hold it and run on the CPU."""
+    """Say whether there is a CUDA device. Ray also counts an Apple GPU, and would then run one job at a time."""
     return bool(resources.get("GPU")) and not any(APPLE_CHIP.match(name) for name in resources)
 
 
 def _asked_threads() -> int | None:
-    """The launchers overwrite or drop this variable on the way to a job."""
+    """Return the user's OMP_NUM_THREADS, which the launchers overwrite or drop on the way to a job."""
     text = os.environ.get("OMP_NUM_THREADS", "")
     return int(text) if text.isdecimal() else None

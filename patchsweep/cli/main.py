@@ -26,7 +26,7 @@ GOES_ON = "The same command goes on from the store and its checkpoints."
 
 @hydra.main(config_path="pkg://patchsweep.conf", config_name="config", version_base="1.3")
 def launch(config: DictConfig) -> None:
-    """One job. A launcher may call this in another process."""
+    """Run one job. A launcher may call this in another process."""
     if config.task in JOBS:
         from patchsweep.cli.worker import run_planned
 

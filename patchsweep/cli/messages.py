@@ -43,7 +43,7 @@ def explain(error: Exception) -> str:
 
 
 def _owners() -> dict[str, list[str]]:
-    """Every key of the shipped configs, with the options that have it."""
+    """Return every key of the shipped configs, with the options that have it."""
     owners: dict[str, list[str]] = {}
     for path in sorted(SHIPPED.rglob("*.yaml")):
         group = path.parent.name if path.parent != SHIPPED else ""

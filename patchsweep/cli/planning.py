@@ -44,11 +44,11 @@ class Plan:
 
     @property
     def config(self) -> dict[str, Any]:
-        """The first job's."""
+        """The settings of the first job."""
         return self.written["jobs"][0]["settings"]
 
     def count_finished(self) -> None:
-        """Until `stop`. Hydra's launchers say nothing while they wait."""
+        """Report the jobs that finish until `stop` is called, since Hydra's launchers say nothing as they wait."""
         from patchsweep.report.sweep import read_sweeps
 
         known = 0
@@ -142,7 +142,7 @@ def _direct_jobs(hydra: DictConfig, folder: Path, sweep: str, most_parts: int) -
 def _expand(
     arguments: list[str], of_hydra: list[str], config_name: str, *, is_sweep: bool
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """The jobs in the order in which Hydra's sweeper numbers them, and the keys that vary."""
+    """Return the jobs in the order in which Hydra's sweeper numbers them, and the keys that vary."""
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())
     overrides = parser.parse_overrides(arguments)
     checks.check_overrides(overrides)

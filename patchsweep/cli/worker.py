@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def run_planned(runtime: HydraConf) -> None:
-    """The settings are the plan's and not Hydra's, so a job that starts late does not see later edits to conf/."""
+    """Run a job with the plan's settings, so that one that starts late does not see later edits to conf/."""
     quieten_libraries()
     escape_unprintable()
     swept = runtime.mode == RunMode.MULTIRUN
@@ -75,7 +75,7 @@ def run_planned(runtime: HydraConf) -> None:
 
 
 def join_if_complete(root: Path, plan: dict[str, Any], number: int) -> None:
-    """The last part to finish does this, so a job is whole even if the launching process is gone."""
+    """Join a job's parts if this is the last to finish, which works even if the launching process is gone."""
     parts = _part_statuses(root, plan, number)
     folders = [status.path.parent for status in parts]
     is_complete = parts and all(status.is_finished for status in parts)

@@ -26,7 +26,7 @@ class DashboardTask(ReportTask):
             read_sweeps([root], task=None)
 
     def run(self) -> bool:
-        """Say whether all went up."""
+        """Upload the sweeps, and say whether all of them arrived."""
         with TemporaryDirectory() as folder:
             url = save_workspace(self.logger) if self._upload(Path(folder)) else None
         if url:
@@ -34,7 +34,7 @@ class DashboardTask(ReportTask):
         return url is not None
 
     def _upload(self, folder: Path) -> bool:
-        """It stops at the first failure, since the rest would each wait as long."""
+        """Upload one sweep's runs. It stops at the first failure, since the rest would each wait as long."""
         # Read one by one, so that each job keeps the name and the run that its own sweep gave it.
         sweeps = {root: read_sweeps([root], task=None) for root in self.report.runs}
         if not all(log_job(self.logger, job, folder) for sweep in sweeps.values() for job in sweep.finished):

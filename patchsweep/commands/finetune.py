@@ -64,7 +64,7 @@ class Finetune:
         print(f"Attack this victim with: {usage}")
 
     def _test_accuracy(self, checkpoint: Path) -> pd.DataFrame:
-        """Of the saved file, loaded as a later command will load it."""
+        """Return the accuracy of the saved file, loaded as a later command will load it."""
         saved = {"checkpoint": checkpoint, "checkpoint_key": None, "class_names": None, "mean": None, "std": None}
         tuned = self.settings.victim.model_copy(update=saved).load()
         tuned.to(self.settings.trainer.device)

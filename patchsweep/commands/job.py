@@ -34,7 +34,7 @@ class Status:
         return read_json(self.root / layout.PLAN)["id"] != self.sweep
 
     def read(self) -> dict[str, Any]:
-        """Empty unless this sweep wrote it."""
+        """Return the job's status, which is empty unless this sweep wrote it."""
         with suppress(InputError):
             if (status := read_json(self.path)).get("sweep") == self.sweep:
                 return status

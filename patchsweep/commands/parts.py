@@ -23,7 +23,7 @@ def join_parts(parts: Sequence[Path], folder: Path) -> None:
 
 
 def _join(parts: Sequence[Path], folder: Path) -> None:
-    """The examples, the timings and the fitted defense are the first part's."""
+    """Merge the parts' files. The examples, the timings and the fitted defense are the first part's."""
     first, *others = descriptions = [read_json(part / layout.DESCRIPTION) for part in parts]
     if differing := [key for key in AGREED if any(other[key] != first[key] for other in others)]:
         raise RuntimeError(

@@ -75,7 +75,7 @@ class Scan:
                 bar.update(len(batch))
         warnings = model.warnings(self.threat)
         if seen := known_photographs(self.examples, self.settings.defense.known_images()):
-            warnings.append(f"The defense was trained on {len(seen)} of these images, so their verdicts prove nothing.")
+            warnings.append(f"The defense was trained on {len(seen)} of these images, so their results prove nothing.")
         notes = self.splits.notes + ([summary] if (summary := model.describe().get("summary")) else [])
         if len((defense := self.settings.defense).candidates) > 1:
             notes.append(

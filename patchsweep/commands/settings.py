@@ -115,7 +115,7 @@ class Settings(Schema):
 
 
 def check_jobs_differ(jobs: Sequence[Settings]) -> None:
-    """Equal rows under different labels would read as a finding: that the swept key has no effect."""
+    """Refuse a swept key that changes nothing, since equal rows would read as a finding."""
     used = set()
     for job in jobs:
         if job.attack.is_universal:

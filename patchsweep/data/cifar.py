@@ -29,7 +29,7 @@ class Cifar10Data(DataSource):
 
 
 def _downloaded(root: Path) -> Path:
-    """The archive as class folders of PNG files. torchvision checks its MD5 sums before it unpickles anything."""
+    """Unpack the download into class folders of PNG files. torchvision checks it before it unpickles anything."""
 
     def unpack(aside: Path) -> None:
         # torchvision would unpack over batches that are not the published ones, which may be the user's own.

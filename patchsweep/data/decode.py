@@ -45,7 +45,7 @@ def has_image_suffix(name: str) -> bool:
 
 
 def is_picture(file: os.DirEntry) -> bool:
-    """Judge by the name and, failing that, by the first bytes, since downloads often have odd extensions."""
+    """Say whether a file is an image, by its name or else its first bytes, since downloads have odd names."""
     if has_image_suffix(file.name):
         return True
     try:

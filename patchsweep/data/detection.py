@@ -22,7 +22,7 @@ class VocData(DataSource):
         return self.read_folder(self.tested_in(year), seed, lookup)
 
     def tested_in(self, test_root: Path) -> Path:
-        """The photographs alone, since the segmentation masks are images too."""
+        """Return the folder of the photographs alone, since the segmentation masks are images too."""
         year = _voc_year(test_root)
         return first_folder(year, ["JPEGImages"]) or year
 

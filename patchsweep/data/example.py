@@ -33,7 +33,7 @@ class Example:
 
     @property
     def photograph(self) -> str:
-        """Examples of one photograph are not independent samples."""
+        """The name of the photograph that it shows. Examples of one photograph are not independent samples."""
         return self.near_copy_of or self.source
 
     @property
@@ -56,7 +56,7 @@ class Example:
 
     @property
     def identity(self) -> str:
-        """The same for the same picture, wherever its file lies."""
+        """A digest that is the same for the same picture, wherever its file lies."""
         return self.digest + self._crop_suffix + ("@sized" if self.is_sized else "")
 
     @property
@@ -83,7 +83,7 @@ class Example:
 
 
 def decoding_threads() -> ThreadPoolExecutor:
-    """Pillow releases the interpreter's lock, so threads decode in parallel. More than the cores only contend."""
+    """Return a pool with a thread for each core. Pillow releases the GIL, so they decode in parallel."""
     return ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS))
 
 
@@ -102,7 +102,7 @@ def batches(
 
 
 def check_batch(images: Tensor) -> None:
-    """For the images that a Python user hands in."""
+    """Raise InputError unless a user's tensor is a batch of (N, 3, H, W) floats in [0, 1]."""
     is_batch = isinstance(images, Tensor) and images.ndim == 4 and images.shape[1] == 3 and images.numel() > 0
     if not (is_batch and images.is_floating_point() and -1e-4 <= images.min() <= images.max() <= 1 + 1e-4):
         raise InputError("images must be an (N, 3, H, W) float tensor in [0, 1], before any normalisation.")

@@ -23,7 +23,7 @@ CHANNELS = (1, 3)
 
 
 class GivenImages(DataSource):
-    """They lie in a temporary folder as files, and from there take the same way as a folder's images."""
+    """Images from Python. They are written to a temporary folder, and then read as any folder's are."""
 
     classes: dict[str, int | None]  # Each file's label.
     notes: list[str]

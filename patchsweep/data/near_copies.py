@@ -32,7 +32,7 @@ ODD_ROWS = np.arange(8)[:, None] % 2 == 1
 
 
 class View(NamedTuple):
-    """`phashes` follow the order of `_orientations`."""
+    """One region of a picture. `phashes` follow the order of `_orientations`."""
 
     phashes: tuple[int, ...]
     thumbnail: bytes

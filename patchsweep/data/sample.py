@@ -58,7 +58,7 @@ class SampleData(DataSource):
 
 
 def _crops(photos: list[Example], count: int, seed: int) -> list[Example]:
-    """`count` square crops of each photograph, taking the photographs in turn."""
+    """Return `count` square crops of each photograph, taking the photographs in turn."""
     columns = []
     for photo in photos:
         with Image.open(photo.path) as image:

@@ -123,7 +123,7 @@ class DataSource(Schema):
         return Splits(*self._shares(examples, self.test_fraction), listing.notes)
 
     def apart(self, *listings: Listing) -> Splits:
-        """For a data set with a training and a test part of its own, and perhaps a validation part between them."""
+        """Return the splits of a data set that has its own training and test parts, and perhaps a validation part."""
         (train, *validation, test), notes = self._separated(*(listing.examples for listing in listings))
         fitted = (train, validation[0]) if validation else self._shares(train, 0)[:2]
         return Splits(*fitted, test, [note for listing in listings for note in listing.notes] + notes)

@@ -24,7 +24,7 @@ class Splits:
     notes: list[str] = field(default_factory=list)
 
     def kept_if_sized(self, size: tuple[int, int]) -> "Splits":
-        """Images that already have the victim's size are then used as they are."""
+        """Return the splits with the images that already have the victim's size marked to stay as they are."""
         parts = (self.train, self.validation, self.test)
         train, validation, test = ([example.kept_if_sized(size) for example in part] for part in parts)
         return Splits(train, validation, test, self.notes)

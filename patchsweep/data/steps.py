@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 def training_order(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
-    """`count` examples, in shuffled passes over the set."""
+    """Return `count` examples, in shuffled passes over the set."""
     passes = (random_stream(seed, "pass", number).permutation(len(examples)) for number in itertools.count())
     return [examples[index] for index in itertools.islice(itertools.chain.from_iterable(passes), count)]
 

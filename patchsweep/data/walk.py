@@ -15,14 +15,14 @@ BROKEN_LINK = "a link that leads nowhere"
 
 @dataclass(frozen=True)
 class Found:
-    """Paths are relative to the folder, with / between their parts."""
+    """The pictures under a folder. Paths are relative to it, with / between their parts."""
 
     pictures: list[str] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)  # The reason for each file or folder.
 
 
 def find_pictures(root: Path, *, each_once: bool = True) -> Found:
-    """Links are followed last, so that a picture with a real path under `root` goes by that one.
+    """Walk `root`. Links are followed last, so that a picture with a real path under `root` goes by that one.
 
     Without `each_once`, a link is followed even if its target is under `root`, since links may split a data set.
     """

@@ -162,7 +162,7 @@ class DefendedModel:
         return self.run(images).recovered
 
     def run(self, images: Tensor, *, all_values: bool = False) -> DefenseOutput:
-        """`all_values` asks for every candidate of the hyperparameter, as tuning and a trade-off curve need."""
+        """Defend a batch. `all_values` asks for every candidate of the hyperparameter, as tuning needs."""
         values = self.values if all_values else (self.value,)
         by_value = self.predict_batch(images, values)
         return DefenseOutput(by_value[values.index(self.value)], by_value=by_value)

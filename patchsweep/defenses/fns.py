@@ -41,7 +41,7 @@ class Fns(Defense):
 
 
 def suppress_norms(features: Tensor, limit: Tensor | float, variant: Variant, decay: float) -> Tensor:
-    """A vector over `limit` times its image's mean norm keeps its direction, and falls to that length or less."""
+    """Shrink each feature vector that is over `limit` times its image's mean norm to that length or less."""
     norms = torch.linalg.vector_norm(features, dim=1, keepdim=True)
     ceiling = limit * norms.mean(dim=(2, 3), keepdim=True)
     excess = (norms - ceiling) / ceiling
@@ -50,7 +50,7 @@ def suppress_norms(features: Tensor, limit: Tensor | float, variant: Variant, de
 
 
 def usual_places(victim: Victim) -> dict[str, float]:
-    """The layers that FNS follows, each with a factor on its limit."""
+    """Return the layers that FNS follows, each with a factor on its limit."""
     model = victim.original
     if not isinstance(model, Darknet):
         return {name: 1 for name, layer in model.named_modules() if type(layer).__name__ in RESIDUAL_BLOCKS}

@@ -31,7 +31,7 @@ class ObjectSeeker(Defense):
 
 
 def halves(image_size: Sequence[int], lines: int) -> Iterator[tuple[slice, slice]]:
-    """The rows and the columns that each masked copy loses."""
+    """Return the rows and the columns that each masked copy loses."""
     for axis, length in enumerate(image_size):
         for line in range(step := math.ceil(length / (lines + 1)), length, step):
             for side in (slice(line), slice(line, None)):
@@ -39,13 +39,13 @@ def halves(image_size: Sequence[int], lines: int) -> Iterator[tuple[slice, slice
 
 
 def ioa(boxes: Tensor, others: Tensor) -> Tensor:
-    """(n, m): the share of each box that lies in each of the others."""
+    """Return the (n, m) intersections over area: the share of each box that lies in each of the others."""
     low, high = torch.maximum(boxes[:, None, :2], others[:, :2]), torch.minimum(boxes[:, None, 2:4], others[:, 2:4])
     return (high - low).clamp(min=0).prod(dim=2) / box_area(boxes[:, CORNERS])[:, None]
 
 
 def with_new_boxes(base: Tensor, masked: Tensor, fragment_ioa: float) -> Tensor:
-    """The base boxes, and one that encloses each cluster of the masked copies' boxes that are no fragments of them."""
+    """Return the base boxes, and a box around each cluster of masked boxes that are no fragments of them."""
     new = masked[~(ioa(masked, base) >= fragment_ioa).any(dim=1)]
     count, labels = connected_components((ioa(new, new) >= CLUSTERING_IOA).numpy(), directed=False)
     clusters = (new[labels == label] for label in range(count))

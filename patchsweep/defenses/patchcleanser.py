@@ -43,7 +43,7 @@ class PatchCleanser(Defense):
 
 
 def covering_masks(image_size: Sequence[int], patch: int, per_axis: int) -> list[Mask]:
-    """At most per_axis² masks, of which one holds the whole of any square patch of that side."""
+    """Return at most per_axis² masks, such that any square patch of that side lies wholly in one."""
 
     def spans(length: int) -> list[tuple[int, int]]:
         stride = math.ceil((length - patch + 1) / per_axis)
@@ -54,7 +54,7 @@ def covering_masks(image_size: Sequence[int], patch: int, per_axis: int) -> list
 
 
 def double_masking(classify: Classify, masks: Sequence[Mask], together: int) -> int:
-    """The label of the first dissenting mask that every second mask confirms, or else the majority's."""
+    """Return the label of the first dissenting mask that every second mask confirms, or the majority's."""
     labels = dict(zip(masks, classify([(mask,) for mask in masks]), strict=True))
     [(majority, _)] = Counter(sorted(labels.values())).most_common(1)
     for mask, label in labels.items():
@@ -66,7 +66,7 @@ def double_masking(classify: Classify, masks: Sequence[Mask], together: int) -> 
 
 
 def is_certified(classify: Classify, masks: Sequence[Mask], together: int) -> bool:
-    """Whether every mask and every pair of masks gives one label."""
+    """Say whether every mask and every pair of masks gives one label."""
     [label] = classify([(masks[0],)])
     # Two masks near the centre hide the most of a typical object, so those pairs fail soonest.
     middle = [(first[0] + last[1]) / 2 for first, last in zip(masks[0], masks[-1], strict=True)]

@@ -42,7 +42,7 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def load(path: Path, victim: Victim, own: Defense | None = None) -> DefendedModel:
-    """`own` is the user's defense, which a file cannot bring along, because it must not name code to run."""
+    """Read a saved defense. `own` is the user's class or function, since a file must not name code to run."""
     if "ensemble" in (about := read_saved(path)):
         return Saliuitl.load(path, victim)
     settings = dict(about["defense"])

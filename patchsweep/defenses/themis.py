@@ -49,7 +49,7 @@ class Themis(Defense):
 
 
 def dense_windows(feature_map: Tensor, side: int, beta: float, theta: float) -> list[Window]:
-    """Those in which more than θ of the cells reach β times the maximum. A map with no positive cell has none."""
+    """Return the windows in which more than θ of the cells reach β times a positive maximum."""
     important = (feature_map >= beta * feature_map.max()) & (feature_map > 0)
     sums = functional.pad(important.cumsum(dim=0).cumsum(dim=1), (1, 0, 1, 0))
     counts = sums[side:, side:] - sums[side:, :-side] - sums[:-side, side:] + sums[:-side, :-side]
@@ -57,7 +57,7 @@ def dense_windows(feature_map: Tensor, side: int, beta: float, theta: float) -> 
 
 
 def merged(windows: Sequence[Window], side: int) -> list[Window]:
-    """Overlapping pairs give way to their midpoint. That joins the queue's end, so a group ends up near its centre."""
+    """Replace overlapping pairs by their midpoint, which joins the queue's end, so a group ends near its centre."""
 
     def overlaps(first: Window, second: Window) -> bool:
         rows, columns = side - abs(first[0] - second[0]), side - abs(first[1] - second[1])
@@ -76,7 +76,7 @@ def merged(windows: Sequence[Window], side: int) -> list[Window]:
 
 
 def voted(labels: Sequence[int], own: int) -> int:
-    """The one label that occurs once, or else the commonest. A tie goes against the victim's `own`."""
+    """Return the one label that occurs once, or else the commonest. A tie goes against the victim's `own`."""
     counts = Counter(labels)
     lone = [label for label, count in counts.items() if count == 1]
     return lone[0] if len(lone) == 1 else max(counts, key=lambda label: (counts[label], label != own), default=own)

@@ -11,7 +11,7 @@ from patchsweep.transforms.patch import to_bytes
 
 
 def as_array(image: Tensor) -> np.ndarray:
-    """(H, W, 3) bytes."""
+    """Return an image as (H, W, 3) bytes."""
     return to_bytes(image).permute(1, 2, 0).contiguous().numpy()
 
 
@@ -20,7 +20,7 @@ def smallest_window(image: Tensor) -> int:
 
 
 def grey_windows(image: Tensor, stride: int, side: int) -> Tensor:
-    """(rows, columns, side²) grey levels of the image, mirrored by `stride` at each edge, or more if it is tiny."""
+    """Return (rows, columns, side²) grey levels, with the image mirrored by at least `stride` at each edge."""
     grey = cv2.cvtColor(as_array(image), cv2.COLOR_RGB2GRAY)
     margins = [(stride, max(stride, side - stride - length)) for length in grey.shape]
     padded = torch.from_numpy(np.pad(grey, margins, "symmetric")).int()
@@ -28,14 +28,14 @@ def grey_windows(image: Tensor, stride: int, side: int) -> Tensor:
 
 
 def entropy(samples: Tensor) -> Tensor:
-    """In bits, along the last axis. Counting by rank needs no histogram, which for pairs would have 65,536 bins."""
+    """Return the entropy in bits along the last axis. Counting by rank saves a histogram of 65,536 bins."""
     ordered = torch.from_numpy(np.sort(samples.numpy(), axis=-1))
     counts = torch.searchsorted(ordered, ordered, right=True) - torch.searchsorted(ordered, ordered)
     return (samples.shape[-1] / counts.double()).log2().mean(dim=-1)
 
 
 def painted(values: Tensor, stride: int, image: Tensor) -> Tensor:
-    """(H, W): for each pixel, the value of the last window that covers it."""
+    """Return (H, W) values, each that of the last window that covers the pixel."""
     rows, columns = (
         (torch.arange(length) // stride + 1).clamp(max=count - 1)
         for length, count in zip(image.shape[1:], values.shape, strict=True)

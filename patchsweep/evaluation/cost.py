@@ -48,7 +48,7 @@ def _compared(victim: Victim, model: DefendedModel, image: Tensor) -> tuple[floa
 
 
 def _measured(victim: Victim, predict: Callable[[Tensor], object], image: Tensor) -> tuple[float, int]:
-    """Predictions come back on the CPU, so the clock waits for a GPU."""
+    """Time one prediction. It comes back on the CPU, so the clock waits for a GPU."""
     sizes = []
     with victim.register_forward_pre_hook(lambda _victim, inputs: sizes.append(len(inputs[0]))):
         started = time.perf_counter()

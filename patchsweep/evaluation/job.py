@@ -68,7 +68,7 @@ class Evaluation:
                 )
 
     def run(self, folder: Path, part: Sequence[int] | None = None) -> None:
-        """`part` holds the targets that this process tests, if not all."""
+        """Do the whole job, and write its files into `folder`. `part` holds the targets to test, if not all."""
         with manifest.publishing(folder) as draft:
             model = self.fit_defense()
             # Tuning sees all the targets, so that every part chooses the same value.

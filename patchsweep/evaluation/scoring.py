@@ -68,7 +68,7 @@ def records(
 def _trials(
     perturbations: Sequence[Perturbation], cells: Mapping[Cell, Support], model: DefendedModel
 ) -> dict[Trial, list[Perturbation]]:
-    """The controls of many targets are one picture, which the model needs to see only once."""
+    """Group the perturbations that have the same pixels, as the controls of many targets do."""
     groups = defaultdict(list)
     for one in perturbations:
         groups[short_key(one.recipe, list(one.keys.values()))].append(one)

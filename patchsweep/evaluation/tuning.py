@@ -53,7 +53,7 @@ class Tuned:
 def tune(
     evaluator: Evaluator, undefended: Undefended, perturbations: Sequence[Perturbation], threat: ThreatModel
 ) -> Tuned:
-    """The targets take turns on the evaluator's images, so that the cost does not grow with their number."""
+    """Choose the value. The targets take turns on the images, so the cost does not grow with their number."""
     examples, model, cells = evaluator.examples, evaluator.model, dict[Cell, Support]({(): threat.support})
     trained = [one for one in perturbations if one.kind == "trained"][: len(examples)]
     trained = [_only(one, examples[number :: len(trained)]) for number, one in enumerate(trained)]

@@ -12,7 +12,7 @@ ESTIMATE = ["value", "low", "high", "n"]
 
 
 def rates(rows: pd.DataFrame, by: list[str], *, hit: str = "success", trial: str = "eligible") -> pd.DataFrame:
-    """One row per group of `by`, with value, low, high and n; all four are empty for a group with no trial."""
+    """Return a row per group of `by`, with value, low, high and n, which are empty if it has no trial."""
     per_source = rows.groupby([*by, "source"], dropna=False, observed=True, sort=False)[[hit, trial]].sum()
     hits, trials = per_source[hit].astype(float), per_source[trial].astype(float)
     terms = pd.DataFrame(

@@ -20,7 +20,7 @@ PairedTest = Callable[[pd.DataFrame, pd.DataFrame], float]
 
 
 def effective_attacks(records: Path, *, with_boxes: bool = False) -> pd.DataFrame:
-    """Those of the cell that is drawn as in training, by the pixels of the attacked image and the target."""
+    """Return the as-in-training cell's effective attacks, indexed by their pixels' digest and target."""
     columns = ["source", "target", "attacked_digest", "eligible", *recovery.COLUMNS, *precision.COLUMNS * with_boxes]
     rows = read_records(records, columns, [("patch", "=", "trained")])
     rows = rows[rows.attacked_digest.notna() & recovery.is_effective(rows)]
@@ -29,13 +29,13 @@ def effective_attacks(records: Path, *, with_boxes: bool = False) -> pd.DataFram
 
 
 def beats_all(leader: pd.DataFrame, others: Iterable[pd.DataFrame], test: PairedTest) -> bool:
-    """The claim fails if any one comparison does, so their number calls for no correction."""
+    """Say whether one defense beats every other. Any one failure refutes that, so p needs no correction."""
     shared = ((other, leader.index.intersection(other.index)) for other in others)
     return all(len(keys) > 1 and test(leader.loc[keys], other.loc[keys]) < LEVEL for other, keys in shared)
 
 
 def on_rates(first: pd.DataFrame, second: pd.DataFrame) -> float:
-    """Of recovery rate minus lost prediction rate."""
+    """Return the p-value of the difference in recovery rate minus lost prediction rate."""
 
     def gains(rows: pd.DataFrame) -> pd.Series:
         recovered, lost = (
@@ -53,7 +53,7 @@ def on_rates(first: pd.DataFrame, second: pd.DataFrame) -> float:
 
 
 def on_nmaps(first: pd.DataFrame, second: pd.DataFrame) -> float:
-    """Of adversarial plus clean nmAP. A resample swaps the two defenses' boxes on some of the photographs."""
+    """Return the p-value for adversarial plus clean nmAP, by swapping the defenses' boxes on some photographs."""
     both = pd.concat([first, second])
     scorers = [precision.scorer(both.clean_boxes.tolist(), both[c].tolist()) for c in precision.METRICS.values()]
     photographs = list(first.groupby("source", observed=True).indices.values())

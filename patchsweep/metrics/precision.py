@@ -25,7 +25,7 @@ StoredBoxes = Sequence[dict[str, float]]
 
 
 def nmaps(rows: pd.DataFrame, *, with_interval: bool) -> pd.DataFrame:
-    """One row per metric, over `rows`: the effective attacks of one group."""
+    """Return one row per metric, over `rows`, which are the effective attacks of one group."""
     sources = rows.source.tolist() if with_interval else None
     estimates = [nmap(rows.clean_boxes.tolist(), rows[column].tolist(), sources) for column in METRICS.values()]
     return pd.DataFrame(estimates, columns=ESTIMATE).assign(metric=list(METRICS)).astype({"n": "Int64"})
@@ -34,7 +34,7 @@ def nmaps(rows: pd.DataFrame, *, with_interval: bool) -> pd.DataFrame:
 def nmap(
     truth: Sequence[StoredBoxes], found: Sequence[StoredBoxes], sources: Sequence[str] | None = None
 ) -> list[float]:
-    """The ESTIMATE. With `sources`, the interval is a bootstrap's over those photographs."""
+    """Return the ESTIMATE. With `sources`, the interval is a bootstrap's over those photographs."""
     if not truth:
         return [np.nan] * len(ESTIMATE)
     over = scorer(truth, found)
@@ -48,7 +48,7 @@ def nmap(
 
 
 def scorer(truth: Sequence[StoredBoxes], found: Sequence[StoredBoxes]) -> Callable[[np.ndarray], float]:
-    """Matches the boxes once, and then gives the nmAP of any choice of the images, by their positions."""
+    """Match the boxes once, and return a function from any images' positions to their nmAP."""
     with contextlib.redirect_stdout(io.StringIO()):  # The library reports every stage.
         scoring = COCOeval(_coco(truth), _coco(found), "bbox")
         settings = scoring.params

@@ -61,7 +61,7 @@ def write_records(path: Path, batches: Iterable[pa.Table]) -> None:
 
 
 def read_records(path: Path, columns: list[str], filters: list[tuple] | None = None) -> pd.DataFrame:
-    """Text columns come as categoricals, which keeps millions of rows small."""
+    """Read the records. Text columns come as categoricals, which keeps millions of rows small."""
     try:
         stored = pq.read_schema(path)
         check_format(int(stored.metadata[b"patchsweep.format"]), path)
@@ -78,7 +78,7 @@ def read_records(path: Path, columns: list[str], filters: list[tuple] | None = N
 
 
 def attacked_digests(path: Path) -> dict[tuple[str, int], str]:
-    """By image and target, the hash of the pixels that were attacked as in training. Formats 1 to 3 have none."""
+    """Return the as-in-training images' digests, by image and target. Formats 1 to 3 have none."""
     filters = [("patch", "=", "trained")]
     rows = read_records(path, ["image", "target", "attacked_digest"], filters).dropna(subset="attacked_digest")
     return dict(zip(zip(rows.image, rows.target.fillna(-1), strict=True), rows.attacked_digest, strict=True))

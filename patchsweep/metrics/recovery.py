@@ -20,7 +20,7 @@ Counts = dict[str, tuple[pd.Series, pd.Series]]
 
 
 def defense_metrics(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """One row per group of `by` and metric, at the threshold that the defense chose."""
+    """Return one row per group of `by` and metric, at the threshold that the defense chose."""
     counted = _counted(rows)
     counts = _outcomes(rows)
     counts["effective_attack_rate"] = (counts["recovery_rate"][1], counted)
@@ -41,7 +41,7 @@ def defense_metrics(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 
 
 def at_thresholds(rows: pd.DataFrame, thresholds: np.ndarray) -> pd.DataFrame:
-    """Each row as it would be at each detection threshold, from rows in which every image was recovered."""
+    """Return each row as it would be at each detection threshold. Every image must have been recovered."""
     rows = rows.merge(pd.DataFrame({"threshold": thresholds}), how="cross")
     attacked = rows.recovered_prediction.where(rows.score > rows.threshold, rows.undefended_prediction)
     clean = rows.clean_recovered_prediction.where(rows.clean_score > rows.threshold, rows.clean_prediction)
@@ -52,7 +52,7 @@ def at_values(rows: pd.DataFrame, values: Sequence[float]) -> pd.DataFrame:
     """Return each row as it would be at each value of the defense's hyperparameter."""
 
     def at(column: str, position: int) -> pd.Series:
-        return rows[column].map(lambda answers: answers[position], na_action="ignore").astype(float)
+        return rows[column].map(lambda outcomes: outcomes[position], na_action="ignore").astype(float)
 
     return pd.concat(
         (
@@ -64,12 +64,12 @@ def at_values(rows: pd.DataFrame, values: Sequence[float]) -> pd.DataFrame:
 
 
 def tradeoff(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """The three rates at each `threshold` of the rows that one of the two functions above gives."""
+    """Return the three rates at each `threshold`, from the rows of `at_thresholds` or `at_values`."""
     return _rates(rows, [*by, "threshold"], _outcomes(rows))
 
 
 def best_on_test(rows: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """The paper's protocol: the threshold with the largest recovery rate minus lost prediction rate on these rows."""
+    """Return the rates at the threshold that is best on these very rows, which is the paper's protocol."""
     curves = tradeoff(rows, by)
     recovered, lost = (curves[curves.metric == metric] for metric in ("recovery_rate", "lost_prediction_rate"))
     gains = recovered.assign(gain=recovered.value.to_numpy() - lost.value.to_numpy())
@@ -87,7 +87,7 @@ def _counted(rows: pd.DataFrame) -> pd.Series:
 
 
 def _outcomes(rows: pd.DataFrame) -> Counts:
-    """Each rate's hits and trials."""
+    """Return each rate's hits and trials."""
     attacked, clean, effective = rows.prediction, rows.clean_defended_prediction, is_effective(rows)
     ineffective = _counted(rows) & ~effective
     return {
@@ -104,7 +104,7 @@ def _rates(rows: pd.DataFrame, by: list[str], counts: Counts) -> pd.DataFrame:
 
 
 def _auroc(rows: pd.DataFrame) -> pd.Series:
-    """Its variance is at most that of a rate over as many photographs, so Wilson's interval errs on the wide side."""
+    """Return the AUROC. Its variance is at most a rate's over as many photographs, so Wilson's interval is wide."""
     rows = rows[rows.counted]
     if rows.empty:
         return pd.Series(np.nan, ESTIMATE)

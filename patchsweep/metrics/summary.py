@@ -22,7 +22,7 @@ Tables = tuple[pd.DataFrame, pd.DataFrame]
 
 
 def axes_of(rows: pd.DataFrame) -> pd.Categorical:
-    """Which axes each row's cell fixes: 'as trained', 'rotation', 'scale', 'rotation × scale' and so on."""
+    """Name the axes that each row's cell fixes: 'as trained', 'rotation', 'rotation × scale' and so on."""
     subsets = ([axis.name for bit, axis in enumerate(AXES) if code >> bit & 1] for code in range(2 ** len(AXES)))
     names = [" × ".join(subset) or AS_TRAINED for subset in subsets]
     codes = sum(rows[column].notna().to_numpy("int16") << bit for bit, column in enumerate(CELL))
@@ -61,7 +61,7 @@ def summarise(
 
 
 def _of_success(records: Path, targets: np.ndarray) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """These targets' success rates and opacities, and each photograph's counts, from which the pooled rates come."""
+    """Return these targets' success rates and opacities, and each photograph's counts for the pooled rates."""
     filters = None if pd.isna(targets[0]) else [("target", "in", targets.tolist())]
     columns = ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"]
     rows = _in_order(read_records(records, columns, filters))
@@ -76,13 +76,13 @@ def _of_success(records: Path, targets: np.ndarray) -> tuple[pd.DataFrame, pd.Da
 
 
 def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
-    """By cell, patch and target, so that the tables do not show whether the job ran in parts."""
+    """Sort by cell, patch and target, so that the tables do not show whether the job ran in parts."""
     ranks = [rows.groupby(by, dropna=False, observed=True, sort=False).ngroup() for by in ("target", "patch", CELL)]
     return rows.take(np.lexsort(ranks)).reset_index(drop=True)
 
 
 def box_metrics(records: Path) -> Tables:
-    """A detector's own metrics, per target and pooled."""
+    """Return a detector's own metrics, per target and pooled."""
     keys = ["source", "target", "patch", *CELL]
     rows = read_records(records, [*keys, "eligible", "hidden", "clean_prediction", "undefended_prediction"])
     rows = rows.assign(cells=axes_of(rows), patched=rows.eligible & rows.hidden.notna(), hidden=rows.hidden.eq(True))
@@ -103,12 +103,12 @@ def box_metrics(records: Path) -> Tables:
 
 
 def has_threshold_curve(records: Path) -> bool:
-    """Whether the defense scored its images, and told what flagging each would give."""
+    """Say whether the defense scored its images, and recorded what flagging each would give."""
     return bool(read_records(records, ["clean_score", "clean_recovered_prediction"]).notna().all(axis=1).any())
 
 
 def _curve_rows(records: Path, values: Sequence[float], thresholds: np.ndarray) -> pd.DataFrame:
-    """The rows of the trade-off curve, at each of the hyperparameter's `values`, or else at each threshold."""
+    """Return the trade-off curve's rows, at each of the hyperparameter's `values` or else at each threshold."""
     columns = ["source", "target", "patch", *CELL, "eligible", *recovery.COLUMNS, "by_dial", "clean_by_dial"]
     rows = read_records(records, columns, [("patch", "=", "trained")])
     rows = rows[axes_of(rows) == AS_TRAINED].assign(cells=AS_TRAINED)
@@ -116,14 +116,14 @@ def _curve_rows(records: Path, values: Sequence[float], thresholds: np.ndarray) 
 
 
 def tradeoff_curve(records: Path, chosen: float, values: Sequence[float] = ()) -> pd.DataFrame:
-    """The rates at each value of the hyperparameter or the detection threshold, pooled over targets."""
+    """Return the rates at each value of the hyperparameter or the detection threshold, pooled over targets."""
     curve = recovery.tradeoff(_curve_rows(records, values, np.union1d(recovery.CURVE_THRESHOLDS, [chosen])), [])
     ordered = curve.groupby("metric", sort=False).apply(lambda rows: rows.sort_values("threshold")).reset_index(level=0)
     return ordered.assign(chosen=ordered.threshold == chosen).reset_index(drop=True)
 
 
 def _of_clean_images(records: Path, one_target: float) -> pd.DataFrame:
-    """With the defense in place, since that is what it costs."""
+    """Return the metrics of the clean images, with the defense in place."""
     filters: list[tuple] = [("patch", "=", "trained")] + ([] if pd.isna(one_target) else [("target", "=", one_target)])
     rows = read_records(records, ["source", "patch", *CELL, "label", "clean_defended_prediction", "certified"], filters)
     rows = rows[axes_of(rows) == AS_TRAINED]

@@ -18,7 +18,7 @@ Grid = dict[str, dict[str, Job]]
 
 
 def attack_labels(sweep: Sweep) -> dict[Job, str]:
-    """Equal for the jobs that face the same attack.
+    """Return a label for each job, which is equal for the jobs that face the same attack.
 
     Equal settings can still give other pixels: in another precision, or from an attacker who knows the defense.
     """
@@ -51,7 +51,7 @@ def defense_labels(sweep: Sweep) -> dict[Job, str]:
 
 @lru_cache(maxsize=1)
 def entered(sweep: Sweep) -> Grid:
-    """Of jobs that repeat a pair, as joined sweeps can, the finished one with the most test images stands for it."""
+    """Return a job for each pair. Where joined sweeps repeat one, the finished job with most images stands for it."""
 
     def size(job: Job) -> int:
         return job.description["test_images"] if job.finished else 0
@@ -65,7 +65,7 @@ def entered(sweep: Sweep) -> Grid:
 
 
 def compared(sweep: Sweep) -> Grid:
-    """The finished jobs. Empty unless some attack meets two defenses."""
+    """Return the finished jobs, or nothing unless some attack meets two defenses."""
     grid = {attack: {d: job for d, job in row.items() if job.finished} for attack, row in entered(sweep).items()}
     return {attack: row for attack, row in grid.items() if row} if any(len(r) > 1 for r in grid.values()) else {}
 
@@ -77,7 +77,7 @@ def _settings(job: Job, groups: Sequence[str]) -> str:
 def _labels(
     sweep: Sweep, identity: Callable[[Job], Hashable], label: Callable[[Job, Sequence[Job]], str]
 ) -> dict[Job, str]:
-    """One for each identity among the jobs with a defense, with a job's name where no typed key tells two apart."""
+    """Label each identity among the defended jobs, with a job's name where no typed key tells two apart."""
     keys = {job: identity(job) for job in sweep.jobs if job.plans_defense}
     firsts = {key: job for job, key in reversed(keys.items())}
     labels = {key: label(job, list(firsts.values())) for key, job in firsts.items()}

@@ -26,7 +26,7 @@ def cost_table(sweep: Sweep) -> pd.DataFrame:
 
 
 def drawings(sweep: Sweep) -> Iterator[Drawing]:
-    """One figure for each attack and device."""
+    """Return one figure for each attack and device."""
     timed: dict[str, dict[str, pd.DataFrame]] = {}
     for attack, jobs in compared(sweep).items():
         for defense, job in jobs.items():
@@ -51,5 +51,5 @@ def drawings(sweep: Sweep) -> Iterator[Drawing]:
             axes.grid(axis="x", alpha=0.25)
         figure.legend(*axes.get_legend_handles_labels(), title=setting, loc="outside lower center", ncols=2)
         figure.suptitle(f"Cost of one image: {subject(sweep)}")
-        caption = f"Medians and quartiles over up to {table.n.max()} images, each judged alone at the chosen setting."
+        caption = f"Medians and quartiles over up to {table.n.max()} images, each timed alone at the chosen setting."
         yield Drawing(name, caption, figure)

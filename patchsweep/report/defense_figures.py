@@ -44,7 +44,7 @@ def _across(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
 
 
 def _by_obtrusiveness(sweep: Sweep) -> Iterator[Drawing]:
-    """The jobs of one figure differ in nothing but their opacity."""
+    """Draw a figure for each set of jobs that differ in nothing but their opacity."""
     others = [key for key in sweep.keys if key != "attack.obtrusiveness"]
     series: dict[str, list[Job]] = {}
     for job in sweep.defended:
@@ -66,7 +66,7 @@ def _by_obtrusiveness(sweep: Sweep) -> Iterator[Drawing]:
 
 
 def detector_training(sweep: Sweep) -> Iterator[Drawing]:
-    """Jobs that share a detector share a line."""
+    """Draw the detectors' training curves. Jobs that share a detector share a line."""
     distinct = {job.epochs.to_json(): job for job in reversed(sweep.defended) if job.epochs is not None}
     for name, jobs in pages("detector-training", list(distinct.values())[::-1], len(COLOURS)):
         figure = new_figure(2.6)

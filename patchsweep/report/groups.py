@@ -19,13 +19,13 @@ def target_groups(rates: pd.DataFrame, most: int) -> dict[str, list[int]]:
 
 
 def target_names(sweep: Sweep) -> dict[int, str]:
-    """Of the classifiers' targets, which alone are ranked and grouped."""
+    """Return the names of the classifiers' targets, which alone are ranked and grouped."""
     jobs = [job for job in sweep.finished if not job.task.places_on_objects]
     return {target["index"]: target["name"] for job in jobs for target in job.description["targets"]}
 
 
 def location_groups(sweep: Sweep) -> pd.DataFrame:
-    """Figure 8's tables: one row per group of classes, job and test location. Empty if no location was tested."""
+    """Return Figure 8's tables, with a row per group of classes, job and test location, if any was tested."""
     parts = []
     for job in sweep.finished:
         rows = job.summary.query("metric == 'success_rate' and patch == 'trained'")

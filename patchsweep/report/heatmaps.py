@@ -24,7 +24,7 @@ OUTLINE_NOTE = "Red outline: inside the training range"
 
 
 def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
-    """Jobs down, the values of one test axis across."""
+    """Draw a grid for each test axis, with the jobs down and its values across."""
     rates = {job: cell_rates(job, axis.name).set_index(axis.column).value for job in sweep.finished}
     columns = axis.ordered(value for row in rates.values() for value in row.index)
     for name, jobs in pages(f"{axis.name}-grid", sweep.jobs if columns else [], ROWS_PER_FIGURE):
@@ -44,7 +44,7 @@ def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
 
 
 def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
-    """One panel per job, and per location where all three axes vary."""
+    """Draw one panel per job, and per location where all three axes vary."""
     titles = {job: "\n".join(f"{key} = {shortened(job.value(key))}" for key in sweep.keys) for job in sweep.finished}
     panels = [panel for job, title in titles.items() for panel in _panels(job, title)]
     for name, page in pages("joint-grid", panels, PANELS_PER_FIGURE):
@@ -102,7 +102,7 @@ def _outline(axes: Axes, inside: np.ndarray) -> None:
 
 
 def location_group_grids(sweep: Sweep) -> Iterator[Drawing]:
-    """Figure 8: jobs down and test locations across, for the top, middle and worst classes."""
+    """Draw Figure 8: jobs down and test locations across, for the top, middle and worst classes."""
     table = location_groups(sweep)
     if table.empty or table.group.nunique() < 3:
         return
@@ -127,7 +127,7 @@ def location_group_grids(sweep: Sweep) -> Iterator[Drawing]:
 
 
 def key_grid(sweep: Sweep) -> Iterator[Drawing]:
-    """For a sweep over two keys, such as patch files and victims: one down, the other across."""
+    """Draw a sweep over two keys, such as patch files and victims, with one down and the other across."""
     if len(sweep.keys) != 2 or not sweep.finished:
         return
     jobs = {tuple(job.value(key) for key in sweep.keys): job for job in sweep.jobs}

@@ -46,7 +46,7 @@ class Job:
 
     @property
     def attacked_defense(self) -> str | None:
-        """attack=adaptive evades Saliuitl, whichever defense the job has."""
+        """The defense that the attack knows. attack=adaptive evades Saliuitl, whichever defense the job has."""
         return "saliuitl" if self.settings["attack"]["name"] == "adaptive" else None
 
     @property
@@ -116,7 +116,7 @@ class Job:
 
     @cached_property
     def tradeoff(self) -> pd.DataFrame:
-        """Empty for a defense with neither a hyperparameter nor a detection threshold."""
+        """The trade-off curve, which is empty for a defense with neither a hyperparameter nor a threshold."""
         records = self.folder / layout.RECORDS
         if dial := self._dial:
             return tradeoff_curve(records, dial["value"], dial["values"]).assign(dial=dial["key"])

@@ -48,20 +48,20 @@ def was_trained(axis: Axis, job: Job, value: float | str) -> bool:
 
 
 def cell_rates(job: Job, cells: str, patch: str = "trained", metric: str = "success_rate") -> pd.DataFrame:
-    """A job's rates, pooled over its targets, in the cells that fix the axes named by `cells`."""
+    """Return a job's rates, pooled over its targets, in the cells that fix the axes named by `cells`."""
     pooled = job.pooled
     return pooled[(pooled.cells == cells) & (pooled.patch == patch) & (pooled.metric == metric)]
 
 
 def look(number: int) -> dict[str, Any]:
-    """How one of LOOKS lines is drawn: when the colours run out, they return dashed and with open markers."""
+    """Return the style of one of LOOKS lines. When the colours run out, they return dashed and with open markers."""
     is_open, place = divmod(number % LOOKS, len(COLOURS))
     variant = {"linestyle": "--", "markerfacecolor": "white"} if is_open else {}
     return {"color": COLOURS[place], "marker": MARKERS[place]} | variant
 
 
 def running_mean(values: pd.Series) -> pd.Series:
-    """Over 5% of the steps."""
+    """Smooth a curve over 5% of its steps."""
     return values.rolling(max(1, len(values) // 20), center=True, min_periods=1).mean()
 
 

@@ -86,7 +86,7 @@ class ScanFiles:
             yield example.name, name, *place, round(score, 4), int(index), self.victim.classes.names[int(index)]
 
     def _save_picture(self, panels: list[Tensor]) -> str:
-        """Named by its row of scan.csv."""
+        """Save a finding's picture, named by its row of scan.csv."""
         file = f"{layout.MASKS}/row-{len(self.rows) + 1}.png"
         (self.folder / layout.MASKS).mkdir(exist_ok=True)
         to_pil_image(to_bytes(torch.cat(panels, dim=2))).save(self.folder / file)

@@ -22,7 +22,7 @@ CURVES = {
 
 
 def _series(sweep: Sweep, *also: str) -> dict[str, list[Job]]:
-    """The jobs of one series differ in nothing but their stealth, their seed, and the groups in `also`."""
+    """Group the jobs that differ in nothing but their stealth, their seed, and the groups in `also`."""
     others = [key for key in sweep.keys if key not in ("attack.stealth", "seed") and key.partition(".")[0] not in also]
     series: dict[str, list[Job]] = {}
     for job in sweep.defended:
@@ -32,7 +32,7 @@ def _series(sweep: Sweep, *also: str) -> dict[str, list[Job]]:
 
 
 def _over_seeds(jobs: list[Job]) -> pd.DataFrame:
-    """A seed in which a rate is undefined does not count towards it, nor does a job that joined sweeps repeat."""
+    """Average over seeds, without those in which a rate is undefined and the jobs that joined sweeps repeat."""
     distinct = {(float(job.settings["attack"]["stealth"]), job.settings["seed"]): job for job in jobs}
     rates = pd.concat(
         cell_rates(job, AS_TRAINED, metric=metric).assign(stealth=stealth)

@@ -79,7 +79,7 @@ class Sweep:
 
     @cached_property
     def _telling_keys(self) -> list[str]:
-        """Without the keys that differ only because some jobs' attack or defense has no such setting."""
+        """Drop the keys that differ only because some jobs' attack or defense has no such setting."""
 
         def is_telling(key: str) -> bool:
             values = [job.value(key) for job in self.jobs if job.has(key)]
@@ -90,7 +90,7 @@ class Sweep:
         return telling if len(telling) <= MOST_KEYS_IN_LABEL else []
 
     def defense_of(self, job: Job) -> str:
-        """A swept option goes by its own name, since two can configure one defense."""
+        """Return the name of a job's defense. A swept option goes by its own, since two can configure one defense."""
         return job.value("defense") if "defense" in self.keys else job.settings["defense"]["name"]
 
     @property
@@ -123,7 +123,7 @@ def _job(plan: dict[str, Any], number: int, status: dict[str, Any], folder: Path
 
 
 def read_sweeps(folders: Sequence[Path], task: str | None = "evaluate") -> Sweep:
-    """A `task` of None takes runs of any."""
+    """Read these folders as one sweep. A `task` of None takes runs of any task."""
     roots = list(dict.fromkeys(folder.resolve() for folder in folders))
     sweeps = list({sweep.jobs[0].sweep_id: sweep for sweep in map(_read_sweep, roots)}.values())
     for sweep in sweeps:
@@ -142,7 +142,7 @@ def read_sweeps(folders: Sequence[Path], task: str | None = "evaluate") -> Sweep
 
 
 def _with_public_values(sweep: Sweep) -> Sweep:
-    """Paths that end alike are numbered, so that they still tell their jobs apart."""
+    """Cut swept paths to their last part. Those that end alike are numbered, to tell their jobs apart."""
     public: dict[tuple[str, str], str] = {}
     for key in sweep.keys:
         paths = [path for path in dict.fromkeys(job.typed(key) for job in sweep.jobs) if is_path(key, path)]
@@ -171,6 +171,6 @@ def _read_sweep(root: Path) -> Sweep:
 
 
 def _statuses(paths: Iterable[Path], plan: dict[str, Any]) -> list[tuple[dict[str, Any], Path]]:
-    """A folder that the user named may also hold other programs' status files, and those of an earlier sweep."""
+    """Return this sweep's status files. The folder may also hold other programs', or an earlier sweep's."""
     found = [(read_json(path), path.parent) for path in paths if layout.is_our_json(path)]
     return [(status, folder) for status, folder in found if status.get("sweep") == plan["id"]]

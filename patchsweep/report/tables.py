@@ -31,7 +31,7 @@ def pooled_table(sweep: Sweep, *, public: bool = False) -> pd.DataFrame:
 
 
 def joined(sweep: Sweep, tables: dict[Job, pd.DataFrame], columns: list[str], *, public: bool = False) -> pd.DataFrame:
-    """A swept path stands as it was typed, unless the table is `public`."""
+    """Return all the jobs' rows as one table. A swept path stands as it was typed, unless the table is `public`."""
     keys = [key for key in sweep.keys if key not in ("attack", "defense", *columns)]
     parts = [
         table.assign(
@@ -59,7 +59,7 @@ def write_tables(sweep: Sweep, folder: Path, others: dict[str, pd.DataFrame]) ->
 
 
 def headline(sweep: Sweep) -> pd.DataFrame:
-    """One row of text per job."""
+    """Return one row of text per job."""
     rows = [{sweep.heading: sweep.labels[job]} | _headline_row(job) for job in sweep.jobs]
     return pd.DataFrame(rows).fillna(UNDEFINED).rename(columns={AS_TRAINED: sweep.base_cell})
 
@@ -95,7 +95,7 @@ def _of_detector(job: Job) -> dict[str, str]:
 
 
 def defense_headline(sweep: Sweep) -> pd.DataFrame:
-    """One row of text per defended job, for the cell that is drawn as in training."""
+    """Return one row of text per defended job, for the cell that is drawn as in training."""
     rows = ({sweep.heading: sweep.labels[job]} | _defense_row(job) for job in sweep.defended)
     return pd.DataFrame(rows).fillna(UNDEFINED)
 
@@ -114,7 +114,7 @@ def _defense_row(job: Job) -> dict[str, str]:
 
 
 def subject(sweep: Sweep) -> str:
-    """What was attacked, and with which targets. A defense that every job shares is named, since no label shows it."""
+    """Say what was attacked, and with which targets. A defense that all jobs share is named, as no label shows it."""
     victims = dict.fromkeys(job.victim for job in sweep.finished)
     if not victims:
         return "no finished job"

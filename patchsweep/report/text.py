@@ -18,12 +18,12 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 
 def _as_text(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from running a user's text as a formula."""
+    """Add an apostrophe where a spreadsheet would run a user's text as a formula."""
     return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
 
 
 def as_fraction(rows: pd.DataFrame) -> str:
-    """The first row's figure, as in '0.832 (0.71–0.91)', or alone where it has no interval."""
+    """Format the first row's figure, as in '0.832 (0.71–0.91)', or alone where it has no interval."""
     if rows.empty or pd.isna(rows.value.iloc[0]):
         return UNDEFINED
     value, low, high = rows[["value", "low", "high"]].iloc[0]
@@ -31,7 +31,7 @@ def as_fraction(rows: pd.DataFrame) -> str:
 
 
 def with_interval(rows: pd.DataFrame) -> str:
-    """The first row's rate, as in '83% (71–91)'."""
+    """Format the first row's rate, as in '83% (71–91)'."""
     if rows.empty or pd.isna(rows.value.iloc[0]):
         return UNDEFINED
     value, low, high = rows[["value", "low", "high"]].iloc[0] * 100

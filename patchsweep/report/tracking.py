@@ -64,7 +64,7 @@ class LoggerSettings(Schema):
 
 
 def log_job(logger: LoggerSettings, job: Job, folder: Path | None = None) -> bool:
-    """One run with the job's training curves, patches and grids. No test image goes to W&B."""
+    """Log one run with the job's training curves, patches and grids. No test image goes to W&B."""
 
     def fill(wandb: Any, run: Any) -> None:
         for stage in [] if job.epochs is None else job.epochs.stage.unique():
@@ -117,7 +117,7 @@ def _log_results(wandb: Any, run: Any, job: Job) -> None:
 
 
 def log_sweep(logger: LoggerSettings, sweep: Sweep, figures: Sequence[SavedFigure], folder: Path) -> bool:
-    """One run with the whole sweep's figures and tables."""
+    """Log one run with the whole sweep's figures and tables."""
     shareable = [figure for figure in figures if not figure.shows_images]
 
     def fill(wandb: Any, run: Any) -> None:
@@ -137,7 +137,7 @@ def log_sweep(logger: LoggerSettings, sweep: Sweep, figures: Sequence[SavedFigur
 def _with_run(
     logger: LoggerSettings, folder: Path, key: str, details: dict[str, Any], fill: Callable[[Any, Any], None]
 ) -> bool:
-    """`key` fixes the run's id, so that what is uploaded twice stays one run. Say whether all was logged."""
+    """Log to a run, and say whether all arrived. `key` fixes its id, so what is uploaded twice stays one run."""
     if logger.mode == "disabled":
         return True
     wandb, is_online = import_wandb(), logger.mode == "online"
@@ -170,7 +170,7 @@ def _with_run(
 
 
 def _started(wandb: Any, key: str, **options: Any) -> Any:
-    """W&B never reuses a deleted run's id. The next one follows from `key` too, so a later upload finds it again."""
+    """Start a run. W&B never reuses a deleted id, so the next follows from `key` too, and a later upload finds it."""
     for attempt in range(MOST_DELETED_RUNS):
         try:
             return wandb.init(id=(digest(key, attempt) if attempt else key)[:16], **options)
@@ -181,7 +181,7 @@ def _started(wandb: Any, key: str, **options: Any) -> Any:
 
 
 def import_wandb() -> Any:
-    """Imported on first use: the SDK reads this variable as it loads."""
+    """Import the SDK with its error reports off, which it reads from the environment as it loads."""
     os.environ["WANDB_ERROR_REPORTING"] = "false"
     import wandb
 

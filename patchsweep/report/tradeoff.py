@@ -10,7 +10,7 @@ from patchsweep.report.tables import subject
 
 
 def drawings(sweep: Sweep) -> Iterator[Drawing]:
-    """A figure for each attack where defenses are compared, and else one for all the jobs."""
+    """Return a figure for each attack where defenses are compared, and else one for all the jobs."""
     grid = compared(sweep) or {"": {sweep.labels[job]: job for job in sweep.defended}}
     # A defense keeps its look from one attack to the next.
     places = {label: n for n, label in enumerate(dict.fromkeys(label for jobs in grid.values() for label in jobs))}

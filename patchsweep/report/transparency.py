@@ -35,7 +35,7 @@ def drawings(sweep: Sweep) -> Iterator[Drawing]:
 
 
 def _points(job: Job) -> pd.DataFrame:
-    """Each patch's success as in training, with its obtrusiveness and its mean scale."""
+    """Return each patch's success as in training, with its obtrusiveness and its mean scale."""
     rows = job.summary[job.summary[CELL].isna().all(axis=1)]
     opacity = rows[rows.metric == "obtrusiveness"].set_index(["target", "patch"]).value.rename("obtrusiveness")
     points = rows[rows.metric == "success_rate"].join(opacity, on=["target", "patch"], how="inner")

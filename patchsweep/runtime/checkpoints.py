@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpoints:
-    """The checkpoints of the fit that makes `entries`, whose locks guard them. Each is named by its checksum."""
+    """The checkpoints of one fit, each named by its checksum. The locks of the fit's `entries` protect them."""
 
     def __init__(self, store: Path, entries: Iterable[Entry], seconds: float, kind: str = "") -> None:
         self.folder = store / "checkpoints" / (digest([entry.recipe for entry in entries])[:32] + kind)

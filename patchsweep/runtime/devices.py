@@ -91,7 +91,7 @@ def _set_precision(operators: Sequence[Any], precision: str) -> None:
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """PyTorch's own `cudnn.flags` would also read and reset the TF32 settings."""
+    """Switch cuDNN off. PyTorch's own `cudnn.flags` would also read and reset the TF32 settings."""
     was_enabled, backends.cudnn.enabled = backends.cudnn.enabled, False
     try:
         yield
@@ -111,7 +111,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 
 def to_device_of(values: Sequence, like: Tensor) -> Tensor:
-    """As `like.new_tensor`, which would wait for all of a GPU's work."""
+    """Do what `like.new_tensor` does, without waiting for all of a GPU's work."""
     return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 

@@ -64,7 +64,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, tensors: dict[str, "Tensor"], about: dict[str, Any]) -> None:
-    """A safetensors file that describes itself."""
+    """Write a safetensors file that describes itself."""
     from safetensors.torch import save  # Imports PyTorch, which --help does not wait for.
 
     header = {HEADER_KEY: json.dumps({"format": FORMAT_VERSION, **about})}
@@ -73,7 +73,7 @@ def write_tensors(path: Path, tensors: dict[str, "Tensor"], about: dict[str, Any
 
 
 def read_about(path: Path) -> dict[str, Any]:
-    """What `write_tensors` recorded. Empty for any other file."""
+    """Return what `write_tensors` recorded, or nothing for any other file."""
     try:
         with safe_open(path, "numpy") as file:
             about = json.loads((file.metadata() or {})[HEADER_KEY])
@@ -91,7 +91,7 @@ def make_folder(folder: Path, key: str) -> None:
 
 
 def unpack_once(folder: Path, unpack: Callable[[Path], object]) -> None:
-    """`unpack` makes a folder of this name in the one that it is given, since what a kill leaves would pass for all."""
+    """Have `unpack` make the folder elsewhere and then move it, since what a kill leaves would pass for all of it."""
     with FileLock(folder.with_name(f".{folder.name}.lock")):
         if not folder.is_dir():
             with TemporaryDirectory(dir=folder.parent, prefix=".") as partial:
@@ -100,5 +100,5 @@ def unpack_once(folder: Path, unpack: Callable[[Path], object]) -> None:
 
 
 def modified(*paths: Path | None) -> tuple[int, ...]:
-    """For the key of a cache that must notice an edit to one of these files."""
+    """Return the files' dates, for the key of a cache that must notice an edit to one of them."""
     return tuple(path.stat().st_mtime_ns for path in paths if path and path.is_file())

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def digest(*parts: object) -> str:
-    """SHA-256 of JSON-like values."""
+    """Return the SHA-256 of JSON-like values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -26,5 +26,5 @@ def pixels_digest(image: "Tensor") -> str:
 
 
 def random_stream(*parts: object) -> np.random.Generator:
-    """A generator that depends on `parts` alone, so no draw depends on what was drawn elsewhere."""
+    """Return a generator that depends on `parts` alone, so no draw depends on what was drawn elsewhere."""
     return np.random.default_rng(int(digest(*parts), 16))

@@ -18,7 +18,7 @@ WITHHELD = "(a local path)"
 
 
 def is_path(key: str, value: object) -> bool:
-    """A key such as victim.name may hold a hub name or a folder."""
+    """Say whether a setting's value is a path. A key such as victim.name may hold a hub name or a folder."""
     if not isinstance(value, str) or value in ("", "null"):
         return False
     if PATH_KEY.search(key) or re.match(rf"local-dir:|{PATH_START}", value):

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 
 def escape_unprintable() -> None:
-    """On Windows, redirected output has a code page that lacks γ and many a class name."""
+    """Escape what the terminal cannot encode. On Windows, redirected output lacks γ and many names."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

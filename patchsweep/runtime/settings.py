@@ -39,7 +39,7 @@ class TrainerSettings(Schema):
     bank_size: PositiveInt | None
 
     def check_hardware(self) -> None:
-        """On the machine that runs the job, which a login node is not."""
+        """Refuse a device that this machine lacks. It is called where the job runs, and not on a login node."""
         if self.accelerator in ("gpu", "cuda") and (problem := gpu_problem()):
             raise InputError(f"trainer.accelerator={self.accelerator}, but no GPU works ({problem}). Use cpu.")
         if self.device == "cuda" and self.devices > (seen := torch.cuda.device_count()):
@@ -86,7 +86,7 @@ class TrainerSettings(Schema):
         return float32_arithmetic(tf32=self.arithmetic == "tf32", tuned=True)
 
     def made_with(self) -> dict[str, Any]:
-        """What a stored patch says of the fit."""
+        """Return what a stored patch records of the fit's hardware and precision."""
         gpu = {"gpu": torch.cuda.get_device_name()} if self.device == "cuda" else {}
         several = {"devices": self.devices} if self.devices > 1 else {}
         return {"device": self.device, "precision": self.arithmetic} | gpu | several
@@ -123,7 +123,7 @@ class TrainerSettings(Schema):
 
     @property
     def backend(self) -> str:
-        """PyTorch for Windows has no NCCL."""
+        """DDP's backend. PyTorch for Windows has no NCCL."""
         return "nccl" if self.device == "cuda" and torch.distributed.is_nccl_available() else "gloo"
 
     def on_one_device(self) -> "TrainerSettings":

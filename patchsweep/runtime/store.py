@@ -61,7 +61,7 @@ def locked(entries: Iterable[Entry], *, wait: bool = True) -> Iterator[None]:
 
 
 def claimed(groups: Iterable[Group]) -> Generator[tuple[Group, bool], None, None]:
-    """Each group of entries under its locks, and whether any is still missing.
+    """Yield each group of entries under its locks, and whether any is still missing.
 
     One that another process holds is put off to the end, so jobs that need the same things share the work.
     """

@@ -15,7 +15,7 @@ def non_max_suppression(boxes: Tensor, iou: float, *, class_blind: bool = False)
 
 
 def has_match(clean: Tensor, boxes: Tensor) -> Tensor:
-    """Whether each clean box has a match among `boxes`, of any class, as in the Saliuitl paper's §4.1."""
+    """Say whether each clean box has a match among `boxes`, of any class, as in the Saliuitl paper's §4.1."""
     return (box_iou(clean[:, CORNERS], boxes[:, CORNERS]) >= MATCHING_IOU).any(dim=1)
 
 
@@ -25,5 +25,5 @@ def mirrored(corners: Tensor, width: int) -> Tensor:
 
 
 def as_boxes(rows: object) -> Tensor:
-    """From nested lists, which may be empty."""
+    """Return boxes from nested lists, which may be empty."""
     return torch.tensor(rows, dtype=torch.float32).view(-1, len(FIELDS))

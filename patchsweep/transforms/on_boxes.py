@@ -24,13 +24,13 @@ PIECES: dict[Scenario, tuple[float, list[tuple[float, float]]]] = {
 
 
 def boxes_to_patch(boxes: Tensor, target: int | None, scenario: Scenario) -> Tensor:
-    """The (n, 4) boxes that get patches: the best of class `target`, or of any for None; with multi_object, all."""
+    """Return the (n, 4) boxes that get patches: the best of class `target` (None for any), or all for multi_object."""
     chosen = boxes if target is None else boxes[boxes[:, CLASS] == target]
     return chosen[: None if scenario == "multi_object" else 1, CORNERS]
 
 
 def cut_for(scenario: Scenario, patches: Tensor) -> Tensor:
-    """(..., 4, S, S) patches, of which the triangle scenario keeps the lower left half."""
+    """Cut (..., 4, S, S) patches to the scenario's shape. A triangle is the lower left half."""
     if scenario != "triangle":
         return patches
     colour, opacity = patches.split([3, 1], dim=-3)
@@ -47,7 +47,7 @@ class Pieces(NamedTuple):
     placements: Placements
 
     def pasted(self, images: Tensor, patch: Tensor) -> Tensor:
-        """`patch` is (4, S, S)."""
+        """Return the images with a (4, S, S) patch at each of the pieces."""
         for rank in self.ranks.unique():
             rows = self.images[self.ranks == rank].to(images.device, non_blocking=True)
             placements = Placements(*(field[self.ranks == rank] for field in self.placements))
@@ -58,7 +58,7 @@ class Pieces(NamedTuple):
 def lay_out(
     boxes: Sequence[Tensor], angles: Tensor, scales: Tensor, scenario: Scenario, shape: Shape, image_size: Sequence[int]
 ) -> Pieces:
-    """For each image its (n, 4) hosts, an angle and a scale. A piece that would stick out moves into the image."""
+    """Place pieces on each image's (n, 4) boxes, at its angle and scale. One that would stick out moves inside."""
     factor, offsets = PIECES[scenario]
     counts = [len(own) * len(offsets) for own in boxes]
     images = torch.arange(len(boxes)).repeat_interleave(torch.tensor(counts))

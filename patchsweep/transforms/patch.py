@@ -28,7 +28,7 @@ PerImage = float | Sequence[float] | np.ndarray | Tensor
 
 
 def outline(shape: Shape, size: int) -> Tensor:
-    """The (1, S, S) opacity of a solid patch, in 8-bit steps."""
+    """Return the (1, S, S) opacity of a solid patch, in 8-bit steps."""
     if shape == "square":
         return torch.ones(1, size, size)
     offset = torch.arange(size) + 0.5 - size / 2
@@ -41,7 +41,7 @@ def to_bytes(values: Tensor) -> Tensor:
 
 
 def _per_image(value: PerImage, count: int) -> Tensor:
-    """Placements stay on the host, which sizes the window to render from them."""
+    """Return one value per image. They stay on the CPU, where the window to render is sized from them."""
     values = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value).detach().to("cpu", torch.float32)
     if values.numel() not in (1, count):
         raise InputError(f"scale, angle, x and y each take one value or {count}, one per image, not {values.numel()}.")
@@ -98,7 +98,7 @@ class Patch:
 
     @staticmethod
     def load(path: Path, *, allow_transparent: bool = False) -> "Patch":
-        """Any RGB or RGBA picture. One that is not square is centred on a transparent square."""
+        """Read any RGB or RGBA picture. One that is not square is centred on a transparent square."""
         try:
             image = read_image(path)
         except InputError as error:

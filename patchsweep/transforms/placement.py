@@ -29,7 +29,7 @@ class Placements(NamedTuple):
 
 
 def reach(side: Tensor, angle: Tensor, shape: Shape) -> Tensor:
-    """How far a turned patch extends from its centre along an image axis."""
+    """Return how far a turned patch extends from its centre along an image axis."""
     if shape == "circle":
         return side / 2
     radians = torch.deg2rad(angle)

@@ -45,14 +45,14 @@ def render(images: Tensor, patches: Tensor, placements: Placements) -> Tensor:
 
 
 def _window(centre: Tensor, length: int, limit: int) -> Tensor:
-    """(N, 1, length) pixel indices around each centre, moved inside [0, limit)."""
+    """Return (N, 1, length) pixel indices around each centre, moved inside [0, limit)."""
     length = min(length, limit)
     start = (centre - length / 2).round().long().clamp(0, limit - length)
     return start + torch.arange(length, device=centre.device)
 
 
 def _share_inside(offset: Tensor, half: Tensor) -> Tensor:
-    """How much of each pixel lies within `half` of the centre: an edge one pixel wide, at any patch resolution."""
+    """Return how much of each pixel lies within `half` of the centre. The edge is one pixel wide."""
     return (half + 0.5 - offset.abs()).clamp_(min=0).minimum((2 * half).clamp_(max=1))
 
 

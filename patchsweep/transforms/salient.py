@@ -43,6 +43,6 @@ def _white(shape: Shape, device: torch.device) -> Tensor:
 
 
 def _fitting(margin: Tensor, length: int) -> Tensor:
-    """(N, length): the centres that keep the margin; for a patch that fills the axis, the middle one."""
+    """Return an (N, length) mask of the centres that keep the margin, or the middle one if none does."""
     centres, margin = torch.arange(length, device=margin.device), (margin[:, None] - 1e-4).clamp(max=length // 2)
     return (centres >= margin) & (centres <= length - margin)

@@ -14,12 +14,12 @@ PAPER_SIDE, PAPER_IMAGE_SIDE = 31, 224
 
 
 def default_side(image_size: tuple[int, int]) -> int:
-    """The paper's patch, in proportion to the image."""
+    """Return the side of the paper's patch, in proportion to the image."""
     return max(2, round(min(image_size) * PAPER_SIDE / PAPER_IMAGE_SIDE))
 
 
 def enclosing_side(scenario: Scenario, side: int) -> int:
-    """Of the square that holds the triangle, or that the pieces would fill together."""
+    """Return the side of the square that holds the triangle, or that the pieces would fill together."""
     return _legs(side) if scenario == "triangle" else side
 
 
@@ -35,7 +35,7 @@ def check_fit(scenario: Scenario, side: int, image_size: tuple[int, int], key: s
 
 
 def scenario_mask(scenario: Scenario, side: int, image_size: tuple[int, int], random: np.random.Generator) -> Tensor:
-    """An (H, W) mask of exactly side² pixels at a random place. Its pieces never overlap."""
+    """Return an (H, W) mask of exactly side² pixels at a random place. Its pieces never overlap."""
     height, width = image_size
     mask = torch.zeros(height, width, dtype=torch.bool)
     if scenario in ("single", "triangle"):
@@ -57,7 +57,7 @@ def _span(length: int, limit: int, random: np.random.Generator) -> slice:
 
 
 def _halves(length: int, limit: int, random: np.random.Generator) -> tuple[slice, slice]:
-    """`length` cut in two, the parts mirrored about the middle of the axis."""
+    """Cut `length` in two, and mirror the parts about the middle of the axis."""
     first = _span(math.ceil(length / 2), limit // 2, random)
     return first, slice(limit - first.start - length // 2, limit - first.start)
 
@@ -67,7 +67,7 @@ def _legs(side: int) -> int:
 
 
 def _triangle(side: int) -> Tensor:
-    """The side² pixels of a square that come first along diagonals from its lower left corner."""
+    """Return the side² pixels of a square that come first along diagonals from its lower left corner."""
     index = torch.arange(_legs(side))
     rank = (index - index[:, None]).flatten().argsort(stable=True).argsort()
     return (rank < side**2).view(len(index), len(index))

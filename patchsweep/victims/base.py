@@ -77,11 +77,11 @@ class Victim(nn.Module, ABC):
 
     @abstractmethod
     def early_layer(self) -> str | None:
-        """The name of the layer that gives a defense its feature map, unless the user names another."""
+        """Return the name of the layer that gives a defense its feature map, unless the user names another."""
 
     @abstractmethod
     def response(self) -> Tensor:
-        """Some outputs for the probe. They tell apart models whose weights agree and whose `forward` does not."""
+        """Return some outputs for the probe. They tell apart models whose weights agree and whose code does not."""
 
     def record(self) -> dict[str, Any]:
         """Return what a saved defense needs to load this victim again."""
@@ -106,7 +106,7 @@ class Victim(nn.Module, ABC):
         return (self.original.to(self.device) if unprepared else self.model)(self.normalised(images))
 
     def outputs(self, images: Tensor, *, unprepared: bool = False) -> Any:
-        """The forward pass that results are judged by: float32, with no gradient."""
+        """Return the outputs that results rest on: in float32, with no gradient."""
         with torch.no_grad(), float32_arithmetic():
             outputs = self(images, unprepared=unprepared)
         # NaN would turn into a class, or into no box.
@@ -124,7 +124,7 @@ class Victim(nn.Module, ABC):
         return self.task.draw(image, prediction, self.classes.names)
 
     def predict_each(self, images: Iterable[Tensor]) -> list[Tensor]:
-        """For (3, H, W) images that are made as they are needed, so that only one batch of them exists at a time."""
+        """Predict (3, H, W) images that are made as they are needed, so that only one batch exists at a time."""
         waiting, predictions = iter(images), list[Tensor]()
         while batch := list(islice(waiting, self.copies_per_batch)):
             predictions.extend(self.predict(torch.stack(batch).to(self.device)))
@@ -140,7 +140,7 @@ class Victim(nn.Module, ABC):
 
     @cached_property
     def _bytes_per_image(self) -> int:
-        """An ample guess at the memory of a pass with gradients: in float32, with no layer folded away."""
+        """Return an ample guess at the memory of a pass with gradients, in float32 and with no layer folded."""
         one, two = (
             bytes_kept_for_gradient(partial(self, unprepared=True), self.probe().repeat(count, 1, 1, 1))
             for count in (1, 2)
@@ -164,7 +164,7 @@ class Victim(nn.Module, ABC):
         return any(self.input_gradient(probe).any() for probe in probes)
 
     def check_gradient(self) -> None:
-        """Without one, a patch would learn from its penalties alone, and the victim would pass for robust."""
+        """Refuse a model without a gradient, since a patch would learn nothing and it would pass for robust."""
         if not self.has_gradient:
             raise InputError(
                 f"The scores of {self.name} have no gradient, so no patch can be made against it. {UNMASK}"
@@ -175,7 +175,7 @@ class Victim(nn.Module, ABC):
         self.fingerprint = digest(self.fingerprint, self.response().half().tolist())
 
     def probe(self) -> Tensor:
-        """A fixed batch of one noise image."""
+        """Return a fixed batch of one noise image."""
         return torch.rand(1, 3, *self.image_size, generator=torch.Generator().manual_seed(0)).to(self.device)
 
 

@@ -25,7 +25,7 @@ class Compiled:
         return self._run(images)
 
     def _tried(self, images: Tensor) -> Callable[[Tensor], Any]:
-        """The backward pass is compiled on its first use, so the trial has one."""
+        """Run a forward and a backward pass, since the latter is compiled only on its first use."""
         compiled = torch.compile(self.forward, mode=self.mode, dynamic=False)
         try:
             trial = images.detach().requires_grad_()

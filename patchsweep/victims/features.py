@@ -34,25 +34,25 @@ class FeatureExtractor:
         return len(self._rows), len(self._columns)
 
     def __call__(self, images: Tensor) -> tuple[Predictions, Tensor]:
-        """The victim's answers and the (N, h, w) maps."""
+        """Return the victim's predictions and the (N, h, w) maps."""
         with channel_sums_of([self._module]) as collected:
             outputs = self.victim.outputs(images, unprepared=self._unprepared)
         return self.victim.decode(outputs), collected[self._module]
 
     def maps(self, images: Tensor) -> Tensor:
-        """The maps alone, for the price of the layers up to this one."""
+        """Return the maps alone, for the price of the layers up to this one."""
         with channel_sums_of([self._module], stop=True) as collected:
             self.victim.outputs(images, unprepared=self._unprepared)
         return collected[self._module]
 
     def tracked_maps(self, images: Tensor) -> Tensor:
-        """The maps with their gradient."""
+        """Return the maps with their gradient."""
         with channel_sums_of([self._module], stop=True) as collected:
             self.victim(images, unprepared=self._unprepared)
         return collected[self._module]
 
     def receptive_field(self, cells: Tensor) -> Tensor:
-        """The (H, W) pixels in the receptive fields of the chosen (h, w) cells."""
+        """Return the (H, W) mask of the receptive fields of the chosen (h, w) cells."""
         return self._rows.T.float() @ cells.float() @ self._columns.float() > 0
 
     def _locate(self) -> tuple[nn.Module, bool]:
@@ -61,7 +61,10 @@ class FeatureExtractor:
         return (named, True) if twin is None else (twin, False)
 
     def _lines_seen(self, dimension: int) -> Tensor:
-        """(cells, pixels) along one axis. A line of NaN shows in exactly the cells that depend on it."""
+        """Return which pixels each cell sees along one axis.
+
+        A line of NaN shows in just the cells that depend on it.
+        """
         length, across = self.victim.image_size[:: 1 if dimension == 2 else -1]
         lines = torch.eye(length, dtype=torch.bool)
         # A strip is far quicker than the whole image, if the model takes one and treats it alike.
@@ -72,7 +75,7 @@ class FeatureExtractor:
         return torch.cat([self._spread(part, dimension, across) for part in lines.split(PROBES_TOGETHER)]).T
 
     def _spread(self, lines: Tensor, dimension: int, across: int) -> Tensor:
-        """For (N, pixels) lines, the (N, cells) that they reach."""
+        """Return the (N, cells) that (N, pixels) lines reach."""
         probes = torch.where(lines, torch.nan, 0.5)[:, None, :, None].expand(-1, 3, -1, across)
         model = self.victim.original if self._unprepared else self.victim.model
         # cuDNN may convolve through a transform, which would spread NaN further.

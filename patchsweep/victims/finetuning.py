@@ -92,7 +92,7 @@ class Finetuning(Schema):
 
 
 def with_head(victim: Classifier, classes: int) -> Any:
-    """A copy of the victim's timm model with an untrained head."""
+    """Return a copy of the victim's timm model with an untrained head."""
     model: Any = copy.deepcopy(victim.original)
     model.reset_classifier(classes)
     if not isinstance(model.get_classifier(), nn.Linear | nn.Conv2d):
@@ -114,7 +114,7 @@ def _collated(victim: Classifier, examples: Sequence[Example]) -> tuple[Tensor, 
 
 
 def _fit_head(model: Any, victim: Classifier, splits: Splits, runtime: Runtime) -> pd.DataFrame:
-    """On features that are computed once. They are standardised for the fit, and that is folded into the weights."""
+    """Fit the head on features that are computed once. Their standardisation is folded into the weights."""
     head = model.get_classifier()
     features = _head_inputs(model, victim, splits.train + splits.validation, runtime)
     count = len(splits.train)

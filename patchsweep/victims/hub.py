@@ -6,7 +6,7 @@ from patchsweep.errors import InputError, first_line, some_of
 
 
 def pretrained(architecture: str, name: str, *, key: str, extra: str) -> Any:
-    """`key` is the setting that gave `name`, and `extra` the one that installs the library."""
+    """Load a model. `key` is the setting that gave `name`, and `extra` the one that installs the library."""
     try:
         import transformers
     except ImportError as error:

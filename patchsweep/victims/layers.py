@@ -40,7 +40,7 @@ def channel_sums_of(modules: list[nn.Module], *, stop: bool = False) -> Iterator
 
 
 def find_layers(victim: Victim, layers: Sequence[str], key: str) -> tuple[list[nn.Module], list[nn.Module | None]]:
-    """The named layers and their twins. Preparing merges and reorders layers, so a twin is known by its output."""
+    """Find the named layers in the prepared model, by their outputs, since preparing merges and reorders them."""
     named = dict(victim.original.named_modules())
     wanted, offered = (_channel_sums(victim, unprepared=unprepared) for unprepared in (True, False))
     for layer in layers:
@@ -78,7 +78,7 @@ class FeatureEditor:
         return self.outputs(images, edit, self.victim.outputs)
 
     def outputs(self, images: Tensor, edit: Edit, forward: Callable[..., Any]) -> Any:
-        """`forward` is the victim, or its `outputs` where no gradient is needed."""
+        """Run `forward` with the edits. It is the victim, or its `outputs` where no gradient is needed."""
         waiting = set(range(len(self._modules)))
 
         def replace_first(position: int, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class ObjectDetector(Victim):
         return super().record() | {"decision": self.thresholds.model_dump()}
 
     def early_layer(self) -> str | None:
-        """The second layer that spans several cells, with the normalisation and activation of its block.
+        """Return the second layer that spans several cells, with the normalisation and activation of its block.
 
         That is the first max-pool of YOLOv2 and of a ResNet, and it exists in networks that have none.
         """

@@ -25,7 +25,7 @@ def tensors_of(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 @float32_arithmetic()
 def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: Callable[[object], Any]) -> nn.Module:
-    """A frozen copy with BatchNorm folded away and channels-last weights, if it gives the same outputs."""
+    """Return a frozen copy with BatchNorm folded away and channels-last weights, if it gives the same outputs."""
     plain = model.eval().requires_grad_(False)
     probe = torch.randn(2, *input_size, generator=torch.Generator().manual_seed(0))
     try:
@@ -68,7 +68,7 @@ def _fold_batch_norm(model: nn.Module) -> nn.Module:
 
 
 def _names_a_device(argument: object) -> bool:
-    """Tracing turns `self.mean.device` into a constant, which no later move of the model changes."""
+    """Say whether tracing has turned a value such as `self.mean.device` into a constant, which cannot move."""
     return isinstance(argument, torch.device) or (isinstance(argument, str) and bool(DEVICE_TEXT.fullmatch(argument)))
 
 

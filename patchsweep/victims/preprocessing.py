@@ -32,7 +32,7 @@ class Preprocessing:
 
     @staticmethod
     def of(config: dict[str, Any]) -> "Preprocessing":
-        """From its fields, which JSON hands back as lists."""
+        """Rebuild it from its fields, which JSON hands back as lists."""
         tuples: dict[str, Any] = {key: tuple(config[key]) for key in ("input_size", "mean", "std")}
         return Preprocessing(**config | tuples)
 
@@ -44,7 +44,7 @@ class Preprocessing:
         *,
         stretch: bool = False,
     ) -> "Preprocessing":
-        """A detector's: the image keeps its proportions between grey bars, or is stretched to `size`."""
+        """Return a detector's preprocessing, which keeps the image's proportions between grey bars or stretches it."""
         return Preprocessing(_with_channels(size), "bilinear", 1.0, STRETCH if stretch else LETTERBOX, mean, std)
 
     @cached_property
@@ -52,7 +52,7 @@ class Preprocessing:
         return create_transform(**asdict(self), normalize=False)
 
     def __call__(self, image: Image.Image) -> np.ndarray:
-        """(3, H, W) bytes. Normalising is left to the victim, after the patch."""
+        """Return (3, H, W) bytes. Normalising is left to the victim, after the patch."""
         if self.crop_mode not in (LETTERBOX, STRETCH):
             return self._resize_and_crop(image).numpy()
         corner, size = self._picture_within_bars(image.height, image.width)
@@ -76,14 +76,14 @@ class Preprocessing:
         return np.stack([pixels[:, top : top + size[1], left : left + size[0]] for top in tops for left in lefts])
 
     def in_photograph(self, corners: Tensor, height: int, width: int) -> Tensor:
-        """(n, 4) boxes of a detector's input, in the pixels of its photograph."""
+        """Map (n, 4) boxes of a detector's input to the pixels of its photograph."""
         corner, size, whole = (
             corners.new_tensor(pair * 2) for pair in (*self._picture_within_bars(height, width), (width, height))
         )
         return ((corners - corner) / size).clamp(0, 1) * whole
 
     def _picture_within_bars(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """Its left and top, and its width and height."""
+        """Return the picture's left and top, and its width and height."""
         _, rows, columns = self.input_size
         if self.crop_mode == STRETCH:
             return (0, 0), (columns, rows)
@@ -111,7 +111,7 @@ class InputSettings(Schema):
         return _with_channels(self.input_size)[1:] if self.input_size else None
 
     def over(self, of_weights: dict[str, Any]) -> Preprocessing:
-        """Each setting left unset comes from the weights' own configuration."""
+        """Return the preprocessing, with each unset key taken from the weights' own configuration."""
         config = of_weights | self.model_dump(include={"crop_pct", "interpolation", "mean", "std"}, exclude_none=True)
         return Preprocessing.of(config | {"input_size": _with_channels(self.input_size or config["input_size"][1:])})
 

@@ -22,12 +22,12 @@ PRIVATE = ("source", "defense")
 
 
 def identity_of(victim: Victim) -> dict[str, Any]:
-    """Unlike the victim's fingerprint, none of this changes with timm's version."""
+    """Return what identifies a victim. Unlike its fingerprint, none of this changes with timm's version."""
     return {"weights": victim.weights_digest, "preprocessing": asdict(victim.preprocessing)}
 
 
 def write_with_victim(path: Path, tensors: dict[str, Tensor], about: dict[str, Any], victim: Victim) -> None:
-    """Paths are cut to their last part. The whole ones go into a hidden file beside it, which is not for sharing."""
+    """Save a defense with its paths cut to their last part. The whole ones go into a hidden file beside it."""
     about = {"response": victim.response().tolist()} | about | identity_of(victim) | victim.record()
     local = {group: about[group] for group in PRIVATE if about.get(group)}
     public = {g: {k: last_part(v) if is_path(k, v) else v for k, v in keys.items()} for g, keys in local.items()}

@@ -16,7 +16,7 @@ METHOD_VERSION = 1
 
 
 def saliency_map(victim: Victim, image: Tensor, label: int | None) -> Tensor:
-    """(H, W), scaled to a maximum of 1: the length of the gradient of the label's, or else the top, softmax output."""
+    """Return the (H, W) gradient length of the label's, or else the top, softmax output, with a maximum of 1."""
     with torch.enable_grad(), float32_arithmetic():
         image = image.detach().to(victim.mean.device).requires_grad_()
         [logits] = victim(image[None])

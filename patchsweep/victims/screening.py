@@ -19,7 +19,7 @@ WINOGRAD_BATCH = 8
 
 
 class Screen:
-    """The error is that of any one output, relative to the image's largest."""
+    """Predicts as float32 would. `error` is the largest yet of any one output, relative to its image's largest."""
 
     def __init__(self, victim: Victim) -> None:
         self.victim, self.error, self.seen, self.close = victim, 0.0, 0, 0

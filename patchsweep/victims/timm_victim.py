@@ -114,7 +114,7 @@ def _pretrained(name: str) -> nn.Module:
 
 
 def _reach_hub(name: str) -> None:
-    """One request for weights that are not cached: the download itself retries for a minute before it gives up."""
+    """Make one request for weights that are not cached, since the download itself retries for a minute."""
     config = None if ":" in name else timm.get_pretrained_cfg(name)
     if config and config.hf_hub_id and not try_to_load_from_cache(config.hf_hub_id, "model.safetensors"):
         with suppress(HfHubHTTPError):  # The hub answered, and timm knows other file names to try.

@@ -42,14 +42,14 @@ def grid_of(image_size: Sequence[int]) -> tuple[int, int]:
 
 
 def completed(network: nn.Module, mask: Tensor) -> Tensor:
-    """(H, W) in [0, 1]."""
+    """Return the autoencoder's completion of an (H, W) mask, in [0, 1]."""
     cells = functional.adaptive_avg_pool2d(mask[None, None].float(), grid_of(mask.shape))
     outputs = network(cells.flatten(1)).view(cells.shape)
     return functional.interpolate(outputs, mask.shape, mode="bilinear")[0, 0]
 
 
 def drawn_masks(count: int, grid: tuple[int, int], random: np.random.Generator) -> Tensor:
-    """(count, rows, columns): each holds up to four rectangles, ellipses or right triangles."""
+    """Return (count, rows, columns) masks, each of up to four rectangles, ellipses or right triangles."""
     sides = random.uniform(*SIDES, (count, MOST_PATCHES, 1)) * random.uniform(0.7, 1.4, (count, MOST_PATCHES, 2))
     corners = random.uniform(0, 1 - sides)
     down, across = (

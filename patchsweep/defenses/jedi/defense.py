@@ -58,7 +58,7 @@ class Jedi(Defense):
 
 
 def entropy_excess(image: Tensor) -> Tensor:
-    """(H, W): the tolerance below which a pixel's entropy exceeds τ, for one of the three windows."""
+    """Return the (H, W) tolerances below which a pixel's entropy exceeds τ in one of the three windows."""
     maps = []
     for factor, known in STATISTICS.items():
         stride = math.ceil(factor * smallest_window(image) / 2)

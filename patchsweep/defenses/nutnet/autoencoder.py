@@ -65,7 +65,7 @@ def block_autoencoder(block: Block) -> nn.Module:
 
 
 def with_noise(block: Tensor, noise: str, random: np.random.Generator) -> Tensor:
-    """A small tile of noise in [0, 1], stretched and pasted on or near the centre of a (3, b, b) block in [−1, 1]."""
+    """Paste a small, stretched tile of noise in [0, 1] on or near the centre of a (3, b, b) block in [−1, 1]."""
     side, quarter = block.shape[1], block.shape[1] // 4
     draw = random.standard_normal if noise == "gaussian" else random.random
     tile = torch.from_numpy(draw((1, 3, quarter, quarter))).float().clamp(0, 1)

@@ -43,7 +43,7 @@ class NutNet(Defense):
 
 
 def split(image: Tensor, side: int) -> Tensor:
-    """(rows, columns, 3, side, side) blocks. The last pixels repeat until they fill the last block."""
+    """Cut an image into (rows, columns, 3, side, side) blocks. The last pixels repeat to fill the last block."""
     padded = functional.pad(image, (0, -image.shape[2] % side, 0, -image.shape[1] % side), "replicate")
     return padded.unfold(1, side, side).unfold(2, side, side).permute(1, 2, 0, 3, 4)
 

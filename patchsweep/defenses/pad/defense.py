@@ -47,7 +47,7 @@ class Pad(Defense):
 
 
 def removed(candidates: Tensor, region: Tensor, overlap: float) -> Tensor:
-    """The union of the (n, H, W) segments that lie mostly in the region, and hardly in one that came before."""
+    """Return the union of the (n, H, W) segments that lie mostly in the region, and hardly in an earlier one."""
     mask = torch.zeros_like(region)
     for segment in candidates:
         if region[segment].double().mean() > overlap and mask[segment].double().mean() < MOST_ALREADY_REMOVED:

@@ -16,12 +16,15 @@ CLEANING = [(cv2.MORPH_OPEN, 2, 1), (cv2.MORPH_CLOSE, 1, 2), (cv2.MORPH_OPEN, 3,
 
 
 def mutual_information(first: Tensor, second: Tensor) -> Tensor:
-    """In bits, of grey levels that are paired along the last axis."""
+    """Return the mutual information, in bits, of grey levels that are paired along the last axis."""
     return (entropy(first) + entropy(second) - entropy(256 * first + second)).clamp(min=0)
 
 
 def information_map(image: Tensor) -> np.ndarray:
-    """Each window's mean over its four neighbours. A high value is suspicious: so few samples mostly tell entropy."""
+    """Return each window's mean mutual information with its four neighbours.
+
+    A high value is suspicious, since so few samples mostly measure entropy.
+    """
     stride = smallest_window(image) // 2
     windows = grey_windows(image, stride, 2 * stride)
     total, neighbours = torch.zeros(2, *windows.shape[:2], dtype=torch.float64)
@@ -36,7 +39,7 @@ def information_map(image: Tensor) -> np.ndarray:
 
 
 def recompression_map(image: Tensor) -> np.ndarray:
-    """How much saving as a JPEG changes each place, averaged over the qualities."""
+    """Return how much saving as a JPEG changes each place, averaged over the qualities."""
     pixels = cv2.cvtColor(as_array(image), cv2.COLOR_RGB2BGR)
     (height, width), maps = pixels.shape[:2], []
     trim = min(SMOOTHING // 2, (min(height, width) - 1) // 2)
@@ -69,6 +72,6 @@ def cleaned(mask: np.ndarray) -> Tensor:
 
 
 def _stretched(values: np.ndarray) -> np.ndarray:
-    """To [0, 1]. A flat map has nothing to point at, and what varies in it is rounding."""
+    """Rescale a map to [0, 1]. A flat map stays flat, since what varies in it is rounding."""
     span = np.ptp(values)
     return (values - values.min()) / span if span > 1e-5 * np.abs(values).max() else np.zeros_like(values)

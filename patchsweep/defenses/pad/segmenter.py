@@ -23,7 +23,7 @@ def load_sam(name: str) -> Any:
 
 
 def segments(sam: Any, image: Tensor, regions: Sequence[Tensor]) -> list[Tensor]:
-    """For each (H, W) region, the (n, H, W) segments of the grid's points that lie in it, the best first."""
+    """Return, for each (H, W) region, the (n, H, W) segments of the grid's points in it, the best first."""
     size = torch.tensor(image.shape[1:])
     steps = (torch.arange(POINTS_A_SIDE) + 0.5) / POINTS_A_SIDE
     points = torch.cartesian_prod(steps, steps) * size
@@ -34,7 +34,7 @@ def segments(sam: Any, image: Tensor, regions: Sequence[Tensor]) -> list[Tensor]
 
 
 def _prompted(sam: Any, image: Tensor, points: Tensor, asked: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The good and stable masks of the points `asked`, with the quality and the point of each."""
+    """Return the good and stable masks of the points `asked`, with the quality and the point of each."""
     found = [(torch.zeros(0, *image.shape[1:], dtype=torch.bool), torch.zeros(0), asked[:0])]
     if not len(asked):
         return found[0]

@@ -38,7 +38,7 @@ class Detector:
         return Ensemble.parse(self.about["ensemble"])
 
     def scores(self, curves: np.ndarray) -> Tensor:
-        """In float64, since a good detector's would round to 0 and 1 and so lose their order."""
+        """Return the scores in float64, since a good detector's would round to 0 and 1 and lose their order."""
         with torch.no_grad():
             return self.network(normalised(curves).double()).sigmoid()
 
@@ -47,7 +47,7 @@ class Detector:
         return self.scores(self.ensemble.curves(extractor.maps(images.to(extractor.victim.device)).cpu().numpy()))
 
     def threshold(self, false_alarm_rate: float, kind: str = CLEAN) -> float:
-        """A new clean image exceeds the k-th highest of n clean scores with probability k / (n + 1).
+        """Return the k-th highest of n clean scores, which a new clean image exceeds with probability k / (n + 1).
 
         The images of one photograph are not independent, so together they count as one (Lee et al., 2023).
         """
@@ -87,7 +87,7 @@ class Detector:
 
 
 def load_saved(path: Path) -> Detector:
-    """A file that also says how the defense was operated, which the store's own copy does not."""
+    """Read a user's file, which unlike the store's copy also says how the defense was operated."""
     detector = Detector.load(path)
     if "recovery" not in detector.about:
         raise InputError(f"{path} is the store's own copy. Give the {layout.DETECTOR} in the folder of a run.")

@@ -22,7 +22,7 @@ class Clustering(Schema):
     min_samples: PositiveInt
 
     def labels(self, active: np.ndarray) -> np.ndarray:
-        """DBSCAN's cluster for each cell of a binary map, or NOISE."""
+        """Return DBSCAN's cluster for each cell of a binary map, or NOISE."""
         if (self.eps, self.min_samples) == (1, 4):
             return grid_clusters(active)
         labels = np.full(active.shape, NOISE, np.int32)
@@ -32,7 +32,7 @@ class Clustering(Schema):
 
 
 class Ensemble(Clustering):
-    """What a detector's input is made with."""
+    """The settings that turn a feature map into the detector's input."""
 
     thresholds: Thresholds
     attributes: Many[Attribute]
@@ -45,18 +45,18 @@ class Ensemble(Clustering):
         return tuple(name for name in ATTRIBUTES if name in attributes)
 
     def curves(self, feature_maps: np.ndarray) -> np.ndarray:
-        """The (N, attributes, T) curves of the chosen attributes."""
+        """Return the (N, attributes, T) curves of the chosen attributes."""
         return attribute_curves(feature_maps, self.thresholds, self)[:, [*map(ATTRIBUTES.index, self.attributes)]]
 
 
 def binary_maps(feature_map: np.ndarray, thresholds: int) -> np.ndarray:
-    """(T, H, W): the cells at or above β times the maximum, for β = 0, 1/T, … (T − 1)/T."""
+    """Return (T, H, W) masks of the cells at or above β times the maximum, for β = 0, 1/T, … (T − 1)/T."""
     levels = np.arange(thresholds) / thresholds * float(feature_map.max())
     return feature_map.astype(np.float64) >= levels[:, None, None]
 
 
 def attribute_curves(feature_maps: np.ndarray, thresholds: int, clustering: Clustering) -> np.ndarray:
-    """The raw (N, 4, T) ATTRIBUTES of (N, H, W) maps."""
+    """Return the raw (N, 4, T) ATTRIBUTES of (N, H, W) maps."""
     _, height, width = feature_maps.shape
     if height * width > MOST_CELLS:
         raise InputError(f"A feature map of {height} × {width} is over the limit of {MOST_CELLS:,} cells.")

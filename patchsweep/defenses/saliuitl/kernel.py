@@ -15,7 +15,7 @@ compiled = njit(cache=True, nogil=True, error_model="numpy")
 
 @compiled
 def grid_clusters(active: np.ndarray) -> np.ndarray:
-    """The labels that scikit-learn's DBSCAN(eps=1, min_samples=4) gives the active cells of an (H, W) grid.
+    """Return the labels that scikit-learn's DBSCAN(eps=1, min_samples=4) gives an (H, W) grid's active cells.
 
     A cell with three active neighbours is core. Clusters are numbered by their first core cell in row-major order, and
     a border cell goes to the lowest-numbered cluster that it touches. Inactive cells are NOISE too.
@@ -47,7 +47,7 @@ def grid_clusters(active: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def distance_table(height: int, width: int) -> np.ndarray:
-    """F[dy, width + dx], whose second difference along dx is the distance √(dy² + dx²), with F even in dx."""
+    """Return F[dy, width + dx], even in dx, whose second difference along dx is the distance √(dy² + dx²)."""
     distances = np.hypot(np.arange(height)[:, None], np.arange(width))
     distances[:, 0] /= 2
     half = distances.cumsum(axis=1).cumsum(axis=1)
@@ -56,7 +56,7 @@ def distance_table(height: int, width: int) -> np.ndarray:
 
 @compiled
 def cluster_attributes(labels: np.ndarray, table: np.ndarray) -> tuple[float, float, float]:
-    """The number of clusters, and the mean and population deviation of their mean pairwise distances."""
+    """Return the number of clusters, and the mean and population deviation of their mean pairwise distances."""
     starts, stops, bounds = _runs_by_cluster(labels, table.shape[1])
     clusters, flat = len(bounds) - 1, table.ravel()
     means, measured = np.empty(clusters), 0
@@ -71,7 +71,7 @@ def cluster_attributes(labels: np.ndarray, table: np.ndarray) -> tuple[float, fl
 
 @compiled
 def _framed(grid: np.ndarray, outside: int) -> np.ndarray:
-    """Flat, with a row above and below, and a cell after each row."""
+    """Return the grid flattened, with an inactive row above and below, and an inactive cell after each row."""
     height, width = grid.shape
     framed = np.full((height + 2, width + 1), outside, grid.dtype)
     for row in range(height):
@@ -82,13 +82,13 @@ def _framed(grid: np.ndarray, outside: int) -> np.ndarray:
 
 @njit(inline="always")
 def _with_neighbours(flat: np.ndarray, pitch: int) -> tuple[np.ndarray, ...]:
-    """All but the first and last row, and the same shifted left, right, up and down."""
+    """Return all but the first and last row, and the same shifted left, right, up and down."""
     return flat[pitch:-pitch], flat[pitch - 1 :], flat[pitch + 1 :], flat, flat[2 * pitch :]
 
 
 @compiled
 def _changes(flat: np.ndarray) -> np.ndarray:
-    """The indices whose value differs from the one before. Most do not, so they are passed over eight at a time."""
+    """Return the indices whose value differs from the one before. Equal values are skipped eight at a time."""
     differs, following = np.zeros(len(flat) // 8 * 8 + 8, np.uint8), flat[1:]
     for cell in range(len(following)):
         differs[cell] = following[cell] != flat[cell]
@@ -103,7 +103,7 @@ def _changes(flat: np.ndarray) -> np.ndarray:
 
 @compiled
 def _connected(starts: np.ndarray, stops: np.ndarray, pitch: int) -> np.ndarray:
-    """Each run's component, numbered by its first run: union-find over the runs that touch in adjacent rows."""
+    """Return each run's component, numbered by its first run, by union-find over the runs that touch."""
     parent = np.arange(len(starts))
     upper = lower = 0
     while lower < len(starts):
@@ -129,7 +129,7 @@ def _root(parent: np.ndarray, run: int) -> int:
 
 @compiled
 def _runs_by_cluster(labels: np.ndarray, table_pitch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Starts and stops of the horizontal runs, by cluster and then by row, and where each cluster's runs begin.
+    """Return the horizontal runs' starts and stops, by cluster and row, and where each cluster's begin.
 
     A position is row × table_pitch + column, so that the difference of two indexes the flat table.
     """
@@ -150,7 +150,7 @@ def _runs_by_cluster(labels: np.ndarray, table_pitch: int) -> tuple[np.ndarray, 
 
 @njit(inline="always")
 def _sum_of_distances(starts: np.ndarray, stops: np.ndarray, table: np.ndarray, width: int) -> tuple[int, float]:
-    """The number of cells, and the sum over their pairs: four look-ups for each pair of runs."""
+    """Return the number of cells and their summed distances, by four look-ups for each pair of runs."""
     cells, total = 0, 0.0
     for one in range(len(starts)):
         cells += stops[one] - starts[one]

@@ -11,7 +11,7 @@ CHANNELS, LENGTH, HIDDEN = 12, 12, 576
 
 
 def detector_network(attributes: int) -> nn.Module:
-    """Maps (N, attributes, T) curves to (N,) logits."""
+    """Return a network from (N, attributes, T) curves to (N,) logits."""
 
     def block(inputs: int) -> list[nn.Module]:
         return [nn.Conv1d(inputs, CHANNELS, 2), nn.AdaptiveAvgPool1d(LENGTH), nn.ReLU(), nn.BatchNorm1d(CHANNELS)]
@@ -23,7 +23,7 @@ def detector_network(attributes: int) -> nn.Module:
 
 
 def normalised(curves: np.ndarray | Tensor) -> Tensor:
-    """Each curve over its maximum, mapped to [−1, 1]. One that is zero throughout becomes −1."""
+    """Divide each curve by its maximum, and map it to [−1, 1]. One that is zero throughout becomes −1."""
     values = torch.as_tensor(curves)
     highest = values.amax(dim=-1, keepdim=True)
     return (2 * values / torch.where(highest > 0, highest, 1) - 1).float()

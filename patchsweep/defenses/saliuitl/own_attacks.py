@@ -94,7 +94,7 @@ class OwnAttacks(Schema):
 
 
 def _shifted(layer: Tensor, image: Tensor, random: np.random.Generator) -> Tensor:
-    """What leaves at one edge comes back at the other, which adds pieces of new shapes."""
+    """Roll a patch to a random place. What leaves at one edge comes back at the other, which adds new shapes."""
     shifted = layer.roll([int(random.integers(side)) for side in image.shape[1:]], dims=[1, 2])
     return torch.where(shifted[3] > 0, shifted[:3], image)
 

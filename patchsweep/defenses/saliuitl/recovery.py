@@ -55,7 +55,7 @@ class Recovery(Schema):
         feature_map: np.ndarray,
         prediction: Tensor,
     ) -> Recovered:
-        """`image` is (3, H, W) on the CPU, and `prediction` is the victim's for it."""
+        """Recover a (3, H, W) image on the CPU, for which the victim gave `prediction`."""
         victim = extractor.victim
         attempts = (
             Recovered(victim.predict(self.filled(image, mask)[None].to(victim.device))[0], passes, mask)
@@ -79,7 +79,7 @@ class Recovery(Schema):
         return (first_change or last)._replace(passes=last.passes)
 
     def masks(self, extractor: FeatureExtractor, clustering: Clustering, feature_map: np.ndarray) -> Iterator[Tensor]:
-        """From the highest β down to the last above 0, each once, for as long as they cover under half the image."""
+        """Yield each distinct mask from the highest β down, for as long as they cover under half the image."""
         covered = 0
         for active in binary_maps(feature_map, self.thresholds)[:0:-1]:
             cells = clustering.labels(active) != NOISE if self.cells == "clustered" else active

@@ -29,7 +29,7 @@ def paired_curves(
     seed: int,
     bar: tqdm,
 ) -> np.ndarray:
-    """(N, views, 2, attributes, T): each view clean and with one of the patches. The first is uncropped."""
+    """Return (N, views, 2, attributes, T) curves of each view, clean and patched. The first is uncropped."""
     preprocess = extractor.victim.preprocessing
     # Allocated once: small arrays kept between forward passes can pin gigabytes of freed heap.
     curves = np.empty((len(examples), 2 * views, len(ensemble.attributes), ensemble.thresholds))

@@ -23,7 +23,7 @@ NETWORK_WEIGHT, PEAK_WEIGHT = 0.25, 3
 
 
 def soft_attributes(feature_maps: Tensor, thresholds: int, softness: float = SOFTNESS) -> Tensor:
-    """(N, 4, T) stand-ins for the ATTRIBUTES, of which only relative changes are used."""
+    """Return smooth (N, 4, T) stand-ins for the ATTRIBUTES, of which only relative changes are used."""
     levels = torch.arange(thresholds, device=feature_maps.device).view(-1, 1, 1) / thresholds
     relative = feature_maps / feature_maps.amax(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     active = ((relative[:, None] - levels) / softness).sigmoid()

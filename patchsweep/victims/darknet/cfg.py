@@ -55,14 +55,14 @@ class Section:
         return value
 
     def refuse(self, keys: Set[str]) -> None:
-        """These would change the outputs in a way that is not implemented, unless they are switched off."""
+        """Refuse these keys unless they are switched off, since what they do to the outputs is not implemented."""
         for key in sorted(keys & self.settings.keys()):
             if self.text(key) != NO_EFFECT.get(key, "0"):
                 raise self.error(f"{key}={self.text(key)} is not supported.", key)
 
 
 def read_sections(path: Path) -> list[Section]:
-    """As in Darknet, spaces mean nothing, and # or ; starts a comment."""
+    """Parse a .cfg file. As in Darknet, spaces mean nothing, and # or ; starts a comment."""
     advice = "Give the model's .cfg text file as victim.cfg, and its .weights as victim.checkpoint."
     sections: list[Section] = []
     for number, line in enumerate(read_text(path, "victim.cfg", MOST_BYTES).split("\n"), 1):

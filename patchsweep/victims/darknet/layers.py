@@ -157,7 +157,7 @@ class Head(nn.Module):
             )
 
     def forward(self, input: Tensor, image_size: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-        """Corners, scores and objectness, by row, column and anchor. In float32, whatever came before."""
+        """Return corners, scores and objectness in float32, by row, column and anchor."""
         rows, columns = input.shape[2:]
         raw = input.permute(0, 2, 3, 1).float().unflatten(3, (len(self.anchors), -1))
         offset, size, objectness, classes = raw.split([2, 2, 1, self.classes], dim=4)
