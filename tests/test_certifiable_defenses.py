@@ -150,8 +150,8 @@ def test_objectseeker_keeps_the_victims_boxes_and_finds_one_that_a_patch_beside_
     image[0, 0, 32:48, 32:48] = image[0, 2, 64:80, 64:80] = 1
     [clean] = job.victim.predict(image)
     image[0, :, 32:48, 32:38] = torch.tensor([0.0, 1, 0]).view(3, 1, 1)
-    verdict = job.fit_defense()(image)
-    [own], [defended] = verdict.prediction, verdict.recovered
+    output = job.fit_defense()(image)
+    [own], [defended] = output.prediction, output.recovered
     assert (
         len(own) == 1 and torch.equal(defended[:1], own) and len(defended) == has_match(clean, defended).sum() == boxes
     )

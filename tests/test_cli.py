@@ -37,6 +37,8 @@ def test_every_shipped_option_fits_its_schema(option):
     required = {"attack=file": ["attack.path=patch.png"], "attack=folder": ["attack.root=attacked"]}
     required["victim=darknet"] = ["victim.cfg=model.cfg", "victim.checkpoint=model.weights"]
     required["victim=detector"] = ["victim.factory=module:build", "victim.input_size=320"]
+    required |= {"defense=function": ["defense.function=torch:sqrt"], "defense=saved": ["defense.path=my.safetensors"]}
+    required["size=paper"] = required["size=small"] = ["experiment=rotation", "data=sample"]
     schema = ReportTask.of if option in ("task=report", "task=dashboard") else Settings.parse
     assert schema(composed(option, *required.get(option, []))).logger.project == "patchsweep"
 
@@ -127,7 +129,7 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["+transform.rotaton_max=3"], "no setting transform.rotaton_max"),
         (["+attack.stepz=3"], "no setting attack.stepz"),
         (["data.size=full"], "only with data=imagenette"),
-        (["defense=magic"], "Choose from fns, fns_e, fns_g, jedi, none"),
+        (["defense=magic"], "Choose from fns, fns_e, fns_g, function, jedi"),
         (["task=dance"], "Choose from dashboard, evaluate"),
         (["seed=0,1"], "Add -m"),
         (["oops"], "key=value"),

@@ -147,9 +147,9 @@ def test_a_scan_and_the_api_give_boxes(detect, saved_on_boxes, tmp_path):
 
     defense = patchsweep.load_defense(saved_on_boxes)
     for own in (defense, patchsweep.load_defense(saved_on_boxes, model=defense.extractor.victim.original)):
-        verdict = own(own.read(tmp_path / "suspect/patched.png"))
-        assert [boxes[0].shape for boxes in (verdict.prediction, verdict.recovered)] == [(1, 6), (2, 6)]
-        assert verdict.score.item() == pytest.approx(patched.score)
+        output = own(own.read(tmp_path / "suspect/patched.png"))
+        assert [boxes[0].shape for boxes in (output.prediction, output.recovered)] == [(1, 6), (2, 6)]
+        assert output.score.item() == pytest.approx(patched.score)
 
     plain = detect("task=scan", folder="plain")
     assert "8 images searched" in plain.out and len(list((plain.folder / "masks").iterdir())) == 8

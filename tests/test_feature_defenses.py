@@ -71,9 +71,9 @@ def test_themis_brings_back_a_hidden_box(colour_overrides, tmp_path, occlude):
     image[0, 0, 32:48, 32:48] = 1
     [clean] = job.victim.predict(image)
     image[0, :, 32:44, 28:40] = torch.tensor([0.0, 1, 0]).view(3, 1, 1)
-    verdict = job.fit_defense()(image)
-    assert len(verdict.prediction[0]) == 0 and len(clean) == 1
-    assert torch.equal(verdict.recovered[0][:, :4], clean[:, :4])
+    output = job.fit_defense()(image)
+    assert len(output.prediction[0]) == 0 and len(clean) == 1
+    assert torch.equal(output.recovered[0][:, :4], clean[:, :4])
 
 
 def test_themis_50_has_a_window_of_half_the_area(job):

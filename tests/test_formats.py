@@ -89,16 +89,16 @@ def test_every_entry_of_a_format_4_store_is_intact():
     assert Detector.load(stored).threshold(0.02) == pytest.approx(0.01673, abs=1e-5)
 
 
-def test_a_format_4_detector_gives_the_verdicts_that_it_gave_then():
+def test_a_format_4_detector_gives_the_outputs_that_it_gave_then():
     model = timm.create_model("test_resnet", num_classes=3)
     model.load_state_dict(load_file(FORMAT_4 / "weights.safetensors"))
     defense, then = (
         patchsweep.load_defense(FORMAT_4 / "detector.safetensors", model),
-        pd.read_csv(FORMAT_4 / "verdicts.csv"),
+        pd.read_csv(FORMAT_4 / "outputs.csv"),
     )
-    verdict = defense(defense.read(*(FORMAT_4 / file for file in then.file)))
-    assert verdict.score.tolist() == pytest.approx(then.score.tolist(), rel=1e-3)
+    output = defense(defense.read(*(FORMAT_4 / file for file in then.file)))
+    assert output.score.tolist() == pytest.approx(then.score.tolist(), rel=1e-3)
     # One of the images set the threshold, and rounding decides its side.
     clear = ((then.score / defense.threshold - 1).abs() > 1e-3).to_numpy()
     for column in ("flagged", "prediction", "recovered"):
-        assert (getattr(verdict, column).numpy() == then[column])[clear].all()
+        assert (getattr(output, column).numpy() == then[column])[clear].all()

@@ -117,7 +117,7 @@ def test_a_saved_defense_flags_patches_and_leaves_other_images_to_one_pass(saved
     assert defense(images[3:4]).score.item() == pytest.approx(clean.score[3].item())
 
 
-def test_blank_images_get_a_verdict_and_bad_batches_a_message(saved_defense):
+def test_blank_images_get_a_output_and_bad_batches_a_message(saved_defense):
     defense = patchsweep.load_defense(saved_defense)
     assert defense(torch.tensor([0, 0.5, 1]).view(3, 1, 1, 1).expand(3, 3, 48, 48)).score.isfinite().all()
     for images, words in [(torch.rand(1, 3, 48, 64), "48 × 48 px"), (torch.randn(1, 3, 48, 48), "before any norm")]:
@@ -204,12 +204,12 @@ def test_a_scan_gives_every_file_a_row_and_keeps_names_as_text(cli, saved_defens
         "task=scan", "data.test_root=new", "defense=saliuitl", f"defense.path={saved_defense}", "test.batch_size=5"
     )
     table = pd.read_csv(outcome.folder / "scan.csv")
-    verdict = defense(defense.read(*(tmp_path / "new" / name.lstrip("'") for name in table.file)))
-    assert len(table) == 14 and table.score.tolist() == pytest.approx(verdict.score.tolist())
-    assert table.prediction.tolist() == verdict.prediction.tolist() and (table.picture_score > table.score - 1e-6).all()
+    output = defense(defense.read(*(tmp_path / "new" / name.lstrip("'") for name in table.file)))
+    assert len(table) == 14 and table.score.tolist() == pytest.approx(output.score.tolist())
+    assert table.prediction.tolist() == output.prediction.tolist() and (table.picture_score > table.score - 1e-6).all()
     # The patched file has the victim's size, so there is no more of it to screen.
     [row] = table.index[table.file == f"'{hostile}"]
-    assert table.flagged[row] and verdict.flagged[row] and table.recovered[row] == verdict.recovered[row]
+    assert table.flagged[row] and output.flagged[row] and table.recovered[row] == output.recovered[row]
     assert table.recovered[~table.flagged].equals(table.prediction[~table.flagged])
     assert table["mask"].notna().equals(table.flagged)
     assert len(list(outcome.folder.glob("masks/*"))) == table.flagged.sum()

@@ -31,7 +31,7 @@ class Network(nn.Module):
         super().__init__()
         self.conv, self.pool, self.block = nn.Conv2d(3, 8, 2, bias=False), nn.MaxPool2d(3, 2, 1), BasicBlock()
         # A checker's kernel ignores the straight edges that a defense's masks leave.
-        weight, checker = torch.zeros(8, 3, 2, 2), 3 * torch.tensor([[1.0, -1], [-1, 1]])
+        weight, checker = torch.zeros(8, 3, 2, 2), 6 * torch.tensor([[1.0, -1], [-1, 1]])
         weight[0, 0] = weight[1, 2] = 1 / 4
         for colour in range(3):
             weight[2 + 2 * colour, colour], weight[3 + 2 * colour, colour] = checker, -checker

@@ -8,7 +8,7 @@ threads: null
 precision: null
 # auto compiles the victim for long fits on a GPU.
 compile: auto
-# The time between two checkpoints of a fit.
+# The time between two checkpoints of a fit, or two stored chunks of a test.
 checkpoint_seconds: 30
 enable_progress_bar: true
 # Patches that share one batch of the victim. Unset, it is fitted to a GPU's memory, and 1 on a CPU.
