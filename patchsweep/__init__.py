@@ -23,6 +23,7 @@ _CLASSES = {
     "Candidates": "defenses.base",
     "InputDefense": "defenses.preprocessing",
 }
+__all__ += list(_CLASSES)
 
 
 def __getattr__(name: str) -> Any:

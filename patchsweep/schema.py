@@ -86,7 +86,7 @@ def _explain(error: ValidationError, config: dict[str, Any]) -> str:
     if problem["type"] == "missing" or problem["input"] is None:
         return f"{key} is not set. Add {key}=... to the command."
     is_list_for_number = isinstance(problem["input"], list) and problem["type"] in ("int_type", "float_type")
-    advice = f" To sweep, leave out the brackets: -m {key}=1,2." if is_list_for_number else ""
+    advice = f" To sweep on the command line, leave out the brackets: -m {key}=1,2." if is_list_for_number else ""
     return f"{key}={problem['input']} is not valid: {problem['msg'].replace('Input should', 'it should')}.{advice}"
 
 
@@ -105,7 +105,10 @@ def _build_component(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     settings = dict(config)
-    return imported(settings.pop("_target_")).model_validate(settings)
+    built = (target := imported(settings.pop("_target_"))).model_validate(settings)
+    if isinstance(target, BaseModel) and target.__pydantic_private__:  # A user's object keeps its private attributes.
+        built.__pydantic_private__.update(target.__pydantic_private__)
+    return built
 
 
 # A sweep hands over `key=1,2` one bare value at a time, so a single value stands for a list of one.

@@ -108,7 +108,9 @@ def test_labels_reach_the_records_by_index_and_are_checked(tiny_model, tiny_imag
         run(tiny_model, (tiny_images, (labels + 1) % 5), **{"victim.min_accuracy": 0.5})
 
 
-@pytest.mark.parametrize("change", [lambda z: z.softmax(dim=1), lambda z: {"logits": z, "other": z[:, :1]}])
+@pytest.mark.parametrize(
+    "change", [lambda z: z.softmax(dim=1), lambda z: {"logits": z, "other": z[:, :1]}, torch.squeeze]
+)
 def test_probabilities_and_a_mapping_are_attacked_as_their_logits(tiny_model, tiny_images, change):
     plain, wrapped = (run(model, tiny_images) for model in (tiny_model, Wrapped(tiny_model, change)))
     assert (plain.patches[0].rgba - wrapped.patches[0].rgba).abs().max() <= 2 / 255
@@ -153,6 +155,7 @@ def test_bad_images_are_refused(tiny_model, tiny_images, change, words):
     ("arguments", "words"),
     [
         ({"defense": "jedy"}, "no defense=jedy"),
+        ({"settings": {"target": 3}}, "no target=3"),
         ({"defense": lambda x: None}, "has to return its input"),
         ({"defense": lambda x: x * 255}, "before any normalisation"),
         ({"settings": {"test.imges": 3}}, "Did you mean test.images"),

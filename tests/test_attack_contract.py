@@ -15,13 +15,20 @@ from tests.conftest import composed
 OPTIONS = sorted(path.stem for path in FOLDER.glob("attack/*.yaml"))
 UNSUITED = {("hiding", "classifier"), ("eot", "detector"), ("translucent", "detector")}
 CASES = [(option, kind) for option in OPTIONS for kind in ("classifier", "detector") if (option, kind) not in UNSUITED]
-LARGE = ["transform.scale_min=0.6", "transform.scale_max=0.7", "attack.steps=40", "attack.batch_size=4"]
+# The tiny victim never predicts this class by itself, and its weights are random, so the patch has to be large.
+LARGE = [
+    "target.classes=0",
+    "transform.scale_min=0.7",
+    "transform.scale_max=0.75",
+    "attack.steps=60",
+    "attack.batch_size=4",
+]
 STRONG = {
     "eot": LARGE,
     "translucent": [*LARGE, "attack.obtrusiveness=0.8"],
     "adaptive": [*LARGE, "attack.stealth=0.1"],
     "per_image": ["attack.size=24", "attack.steps=15"],
-    "file": LARGE[:2],
+    "file": LARGE[:3],
 }
 
 

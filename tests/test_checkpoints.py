@@ -270,7 +270,7 @@ def test_a_victim_that_fails_on_clean_images_is_refused_before_any_fit(cli, pred
     for attack in ("attack=eot", "attack=per_image"):
         shifted = cli("data.root=shifted", *predicted[1:], attack)
         assert shifted.code == 2 and "clean accuracy of 0% on 50 images" in shifted.err and "order" in shifted.err
-    assert not list(tmp_path.glob("outputs/store/*"))
+    assert not (tmp_path / "outputs/store/patches").exists()
     assert cli(*predicted).code == 0
     assert "under the limit of 90%" in cli("victim.min_accuracy=0.9").err
 

@@ -26,7 +26,7 @@ def commands(monkeypatch):
 
 def test_the_guide_quotes_the_example():
     _, *blocks = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
-    assert len(blocks) == 4 and all(block in (DOCS / "extension/my_parts.py").read_text() for block in blocks)
+    assert len(blocks) == 6 and all(block in (DOCS / "extension/my_parts.py").read_text() for block in blocks)
 
 
 def test_the_guides_python_call_runs(commands, tiny_model, tiny_images):
@@ -39,6 +39,14 @@ def test_the_guides_python_call_runs(commands, tiny_model, tiny_images):
     result = names["result"]
     assert set(result.summary.defense) == {"none", "posterise", "Blur"}
     assert [bool(patch.rgba[:3].std(dim=0).any()) for patch in result.patches] == [True] * 3 + [False] * 3
+
+
+def test_the_guides_lower_level_classes_run(commands, tiny_model, tiny_images):
+    from my_parts import Checkerboard, Voting
+
+    rows = patchsweep.evaluate(tiny_model, tiny_images, Checkerboard, Voting, {"test": "as_trained"}).records
+    rows = rows[rows.patch == "trained"]
+    assert len(rows) == 12 and (rows.prediction == rows.undefended_prediction).mean() > 0.5
 
 
 def test_an_outside_function_and_loss_run_from_the_command_line(cli, commands):

@@ -15,6 +15,7 @@ from patchsweep.defenses.saliuitl.calibration import DetectorSplits
 from patchsweep.defenses.saliuitl.detector import CLEAN, SHARE, WHOLE, Detector
 from patchsweep.evaluation import cost
 from patchsweep.evaluation.grid import shared_base
+from patchsweep.runtime.files import read_about, write_tensors
 from patchsweep.transforms.ranges import Support
 from patchsweep.victims.preprocessing import Preprocessing
 from tests.conftest import QUICK_DETECTOR, write_photo
@@ -101,7 +102,9 @@ def test_the_tiles_of_a_picture_reach_all_its_corners(size):
 def test_a_scan_flags_a_patch_outside_the_victims_crop(cli, saved_defense, tmp_path, is_old):
     detector = Detector.load(saved_defense)
     kept = {name: scores for name, scores in detector.validation.items() if not (is_old and name in (WHOLE, SHARE))}
-    replace(detector, validation=kept).save(tmp_path / "saved.safetensors")
+    write_tensors(
+        tmp_path / "saved.safetensors", replace(detector, validation=kept).tensors(), read_about(saved_defense)
+    )
     for seed in range(8):
         pixels = np.array(Image.open(write_photo(tmp_path / f"wide/clean-{seed}.png", 200 + seed, (100, 50))))
         pixels[18:32, 1:15] = np.random.default_rng(seed).integers(0, 2, (14, 14, 3)) * 255

@@ -68,7 +68,7 @@ def test_patches_by_victims_give_a_transfer_table(cli, tiny_files, tmp_path, red
     summary = patchsweep.read_sweep(outcome.folder)
     assert summary.query("metric == 'obtrusiveness'").value.tolist() == pytest.approx([1, 1, 0.1, 0.1])
     assert set(summary.query("metric == 'clean_accuracy'").n) == {40}
-    assert not list(tmp_path.glob("outputs/store/*"))
+    assert not (tmp_path / "outputs/store/patches").exists()
 
 
 @pytest.mark.parametrize(

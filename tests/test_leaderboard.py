@@ -127,7 +127,7 @@ def test_a_failed_defense_stays_in_the_table_and_leaves_no_winner(cli, monkeypat
     monkeypatch.setattr(paired, "beats_all", lambda *_: True)
     sweep = ["-m", "defense=fns,fns_e,themis", "test.timed=0", *STRONG]
     with monkeypatch.context() as broken:
-        broken.setattr(ThemisModel, "answers", lambda *_: 1 / 0)
+        broken.setattr(ThemisModel, "predict_at", lambda *_: 1 / 0)
         table = (cli(*sweep).folder / "table1.md").read_text()
     assert "**" not in table and table.splitlines()[-1].split() == ["|", "themis", "|", "failed", "|"]
     assert "**" in (cli(*sweep).folder / "table1.md").read_text()

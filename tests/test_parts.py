@@ -8,6 +8,7 @@ import pytest
 
 from patchsweep.attacks.bank import PatchBank
 from patchsweep.cli.worker import join_if_complete
+from patchsweep.commands.evaluate import parts_of
 from patchsweep.evaluation.job import Evaluation
 from tests.conftest import write_photo
 
@@ -76,4 +77,4 @@ def test_a_late_part_of_an_earlier_sweep_leaves_the_later_ones_job_alone(cli, tm
 def test_only_parallel_jobs_are_split_unasked_and_into_whole_banks(job, settings, is_parallel, sizes):
     checked = job(*settings)
     checked.targets[:] = range(60)
-    assert list(map(len, checked.parts(is_parallel))) == sizes
+    assert list(map(len, parts_of(checked, None, is_parallel))) == sizes

@@ -147,9 +147,11 @@ class Moving(nn.Sequential):
 
 def test_a_traced_graph_that_names_the_cpu_is_not_used():
     layers = (nn.Conv2d(3, 4, 8), nn.BatchNorm2d(4), nn.Flatten())
-    assert isinstance(prepare(nn.Sequential(*layers), (3, 8, 8), lambda _: None), fx.GraphModule)
+    assert isinstance(prepare(nn.Sequential(*layers), (3, 8, 8), lambda outputs: outputs), fx.GraphModule)
     assert (
-        prepare(Moving(*layers), (3, 8, 8), lambda _: None).to("meta")(torch.zeros(1, 3, 8, 8, device="meta")).is_meta
+        prepare(Moving(*layers), (3, 8, 8), lambda outputs: outputs)
+        .to("meta")(torch.zeros(1, 3, 8, 8, device="meta"))
+        .is_meta
     )
 
 
@@ -165,7 +167,7 @@ def test_another_pytorchs_private_operators_give_the_plain_convolutions(monkeypa
             return (lambda: None) if change == "other arguments" else lambda *arguments: -real(*arguments)
 
     def count():
-        model = prepare(timm.create_model("test_resnet"), (3, 32, 32), lambda _: None)
+        model = prepare(timm.create_model("test_resnet"), (3, 32, 32), lambda outputs: outputs)
         return sum(isinstance(module, frozen_conv.FrozenConv) for module in model.modules())
 
     assert count() > 0 or not torch.backends.mkldnn.is_available()

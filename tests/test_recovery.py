@@ -56,13 +56,13 @@ def test_masks_grow_are_never_repeated_and_stop_before_half_the_image():
 )
 def test_recovery_stops_at_a_new_label_that_holds(labels, agreeing, expected):
     outcome = recovery(agreeing=agreeing).recover(scripted(labels), CLUSTERING, IMAGE, terraces(), torch.tensor(0))
-    assert (outcome.answer, outcome.passes, int(outcome.mask.sum())) == expected
+    assert (outcome.prediction, outcome.passes, int(outcome.mask.sum())) == expected
 
 
 @pytest.mark.parametrize("value", [0, 3, -1])
 def test_a_flat_or_negative_map_keeps_the_label_at_no_cost(value):
     outcome = recovery().recover(scripted([]), CLUSTERING, IMAGE, np.full((20, 24), value), torch.tensor(9))
-    assert (outcome.answer, outcome.passes, bool(outcome.mask.any())) == (9, 0, False)
+    assert (outcome.prediction, outcome.passes, bool(outcome.mask.any())) == (9, 0, False)
 
 
 def test_each_fill_changes_the_masked_pixels_alone():
@@ -84,7 +84,7 @@ def on_boxes(predict, nms_iou=0.4):
 def test_recovery_keeps_the_boxes_that_the_victims_own_suppression_allows(nms_iou):
     own = as_boxes([[0, 0, 10, 10, 0.9, 0], [0, 0, 10, 4.5, 0.8, 0]])
     outcome = recovery().recover(on_boxes(lambda _: [own], nms_iou), CLUSTERING, IMAGE, terraces(), own)
-    assert torch.equal(outcome.answer, own)
+    assert torch.equal(outcome.prediction, own)
 
 
 def test_boxes_are_gathered_class_blind_and_merged_by_class():
@@ -99,6 +99,8 @@ def test_boxes_are_gathered_class_blind_and_merged_by_class():
     )
     extractor = on_boxes(lambda _: [as_boxes(next(steps))])
     outcome = recovery().recover(extractor, CLUSTERING, IMAGE, terraces(), own)
-    assert outcome.answer[:, 4:].flatten().tolist() == pytest.approx([0.9, 1, 0.8, 0, 0.75, 4, 0.5, 2])
+    assert outcome.prediction[:, 4:].flatten().tolist() == pytest.approx([0.9, 1, 0.8, 0, 0.75, 4, 0.5, 2])
     assert (outcome.passes, int(outcome.mask.sum())) == (4, 144)
-    assert torch.equal(recovery().recover(extractor, CLUSTERING, IMAGE, np.zeros((20, 24)), own).answer, own[[1, 0]])
+    assert torch.equal(
+        recovery().recover(extractor, CLUSTERING, IMAGE, np.zeros((20, 24)), own).prediction, own[[1, 0]]
+    )

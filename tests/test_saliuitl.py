@@ -172,7 +172,7 @@ def test_an_own_model_is_wrapped_unchanged_and_its_defense_saved(tiny_files, pho
     assert torch.equal(defense(images).score, again(images).score) and defense.threshold == again.threshold
     with pytest.raises(ValueError, match="Pass it as model="):
         patchsweep.load_defense(tmp_path / "mine.safetensors")
-    with pytest.raises(ValueError, match="no setting treshold"):
+    with pytest.raises(ValueError, match=r"no setting defense\.treshold"):
         patchsweep.fit_defense(model, tiny_files / "images", **inputs, treshold=3)
 
 

@@ -39,6 +39,7 @@ def test_bfloat16_alone_errs_and_the_screen_does_not(job, monkeypatch):
     last = int((victim.predict(path) != victim.predict(path[:1])).int().argmax())
     images[320:] = torch.lerp(path[last - 1], path[last], torch.linspace(0, 1, 320).view(-1, 1, 1, 1))
     screen, exact = screening.Screen(victim), victim.predict(images)
+    screen.has_winograd = False
     assert (screen._quick_outputs(images).argmax(dim=1) != exact).any()
     assert torch.equal(torch.cat([screen.predict(batch) for batch in images.split(16)]), exact)
     assert 0 < screen.close < screen.seen

@@ -128,4 +128,4 @@ def test_the_defenses_of_an_experiment_suit_its_victim(name):
     for defense in swept.defense.split(","):
         settings = Settings.parse(composed(f"experiment={name}", f"defense={defense}", *model))
         settings.check_defense_suits_victim()
-        assert settings.is_tuned
+        assert len(settings.defense.candidates) > 1

@@ -97,7 +97,7 @@ def test_a_bank_that_was_half_stored_ends_as_if_it_was_not(cli, monkeypatch, att
 def test_a_damaged_checkpoint_is_passed_over(job, tmp_path, monkeypatch, caplog):
     settings = ["attack.steps=12", "trainer.checkpoint_seconds=0"]
     [expected] = fit(job(*settings, f"store={tmp_path}/other"))
-    steps = fail_once(monkeypatch, PatchBank, "patched_and_objective", 8)
+    steps = fail_once(monkeypatch, PatchBank, "patched_and_losses", 8)
     with pytest.raises(OSError):
         fit(job(*settings))
     [checkpoint] = tmp_path.glob("store/checkpoints/*/*.ckpt")

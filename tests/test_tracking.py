@@ -74,6 +74,7 @@ def test_a_wandb_failure_costs_no_result(cli, monkeypatch):
     assert len(pd.read_csv(outcome.folder / "summary.csv"))
 
 
+@pytest.mark.figures
 def test_no_picture_of_a_test_image_is_logged(cli):
     folder = cli("attack=translucent", "logger=wandb").folder
     logged = {path.read_bytes() for path in folder.glob("wandb/**/*.png")}

@@ -35,7 +35,7 @@ def test_the_prepared_model_computes_what_the_plain_one_does(name):
         if isinstance(module, nn.BatchNorm2d):
             for values in (module.running_mean, module.running_var, module.weight.data):
                 values.uniform_(0.5, 1.5)
-    prepared = prepare(copy.deepcopy(plain), (3, 160, 160), lambda _: None)
+    prepared = prepare(copy.deepcopy(plain), (3, 160, 160), lambda outputs: outputs)
     for found, expected in zip(*(logits_and_gradient(m, images) for m in (prepared, plain.eval())), strict=True):
         assert (found - expected).norm() <= 5e-3 * expected.norm()
     assert not any(parameter.requires_grad for parameter in prepared.parameters())
@@ -59,7 +59,7 @@ def test_a_model_that_cannot_be_traced_still_runs():
             return super().forward(images if images.sum() > 0 else -images)
 
     model, images = Branching(nn.Conv2d(3, 4, 8), nn.BatchNorm2d(4), nn.Flatten()).eval(), torch.rand(2, 3, 8, 8)
-    torch.testing.assert_close(prepare(copy.deepcopy(model), (3, 8, 8), lambda _: None)(images), model(images))
+    torch.testing.assert_close(prepare(copy.deepcopy(model), (3, 8, 8), lambda outputs: outputs)(images), model(images))
 
 
 @pytest.mark.download

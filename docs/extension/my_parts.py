@@ -1,11 +1,14 @@
-"""Defenses, a loss, an attack and a victim from outside the package. docs/extending.md explains them."""
+"""Defenses, a loss, attacks and a victim from outside the package. docs/extending.md explains them."""
 
 import torch
 import torchvision
 from torchvision.transforms.functional import gaussian_blur
 
 from patchsweep import Candidates, EotAttack, InputDefense
+from patchsweep.attacks.universal import UniversalAttack, UniversalPatch
+from patchsweep.defenses.base import DefendedModel, Defense
 from patchsweep.schema import UserPath
+from patchsweep.transforms.patch import Patch
 from patchsweep.victims.base import VictimSource
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
@@ -24,6 +27,19 @@ class Blur(InputDefense):
         return gaussian_blur(images, [9, 9], [sigma])
 
 
+class Voting(Defense):
+    tasks = ("classification",)
+
+    def wrap(self, victim, state):
+        return VotingModel(self, victim, state)
+
+
+class VotingModel(DefendedModel):
+    def predict_at(self, image, values):
+        shifted = [image.roll(step, dims=2) for step in (-4, 0, 4)]
+        return [torch.stack(self.victim.predict_each(shifted)).mode().values]
+
+
 def margin_loss(logits, targets):
     others = logits.scatter(1, targets[:, None], -torch.inf)
     return others.amax(dim=1) - logits.gather(1, targets[:, None])[:, 0]
@@ -32,6 +48,14 @@ def margin_loss(logits, targets):
 class GreyPatch(EotAttack):
     def colours(self, parameters):
         return parameters.mean(dim=1, keepdim=True).expand_as(parameters)
+
+
+class Checkerboard(UniversalAttack):
+    def patches(self, model, threat, targets, train, runtime):
+        line = torch.arange(64) // 8
+        pixels = torch.full((4, 64, 64), 255, dtype=torch.uint8)
+        pixels[:3, (line + line[:, None]) % 2 == 0] = 0
+        return [UniversalPatch(target, Patch(pixels, "square")) for target in targets]
 
 
 class TorchvisionVictim(VictimSource):

@@ -33,10 +33,10 @@ from patchsweep.runtime.devices import float32_arithmetic, use_threads, with_sma
 from patchsweep.runtime.files import write_json
 from patchsweep.runtime.quiet import quiet_libraries
 from patchsweep.runtime.settings import TrainerSettings
-from patchsweep.schema import qualified_name
+from patchsweep.schema import Schema, qualified_name
 from patchsweep.victims.module import ModuleVictim, victim_from
 from patchsweep.victims.object_detector import BoxThresholds
-from patchsweep.victims.own_detector import ModuleDetector
+from patchsweep.victims.own_detector import ModuleDetector, built_by_factory
 from patchsweep.victims.preprocessing import Preprocessing
 from patchsweep.victims.record import load_victim
 
@@ -48,9 +48,8 @@ def evaluate(model: Any, images: Any, attack: Any, defense: Any, settings: Mappi
     with _isolated() as scratch:
         configs = _configs(model, images, attack, defense, flattened(settings), scratch)
         plan = _plan(configs, flattened(settings))
-        jobs = [checked(config) for config in configs]
-        if isinstance(model, nn.Module) and "victim.input_size" not in flattened(settings):
-            _check_one_size(jobs[0].splits)
+        jobs = [first := checked(configs[0]), *(checked(config, first.victim) for config in configs[1:])]
+        _check_one_size(model, settings, first.splits)
         (root := scratch / "run").mkdir()
         write_json(root / layout.PLAN, plan)
         for number, (job, planned) in enumerate(zip(jobs, plan["jobs"], strict=True)):
@@ -65,13 +64,14 @@ def fit_defense(model: Any, images: Any, defense: Any, settings: Mapping[str, An
     # Nothing is tested here, so the share that a sweep would test on helps to set a threshold.
     split = {"data.test_fraction": 0, "data.validation_fraction": 0.3, "data.labels": False}
     with _isolated() as scratch:
-        [config] = _configs(model, images, None, defense, split | flattened(settings), scratch)
+        config, *others = _configs(model, images, None, defense, split | flattened(settings), scratch)
+        if others:
+            raise InputError("fit_defense fits one defense. Call it once for each.")
         parsed = Settings.parse(config)
         parsed.check_defense_suits_victim()
         victim = parsed.victim.load()
         splits = parsed.data.clean_images(parsed.seed, victim.image_size)
-        if isinstance(model, nn.Module) and "victim.input_size" not in flattened(settings):
-            _check_one_size(splits)
+        _check_one_size(model, settings, splits)
         threat = parsed.checked_threat(victim, splits)
         defended = parsed.defense.fit(victim, threat, splits, parsed.runtime())
     for warning in [*victim.warnings, *defended.warnings(threat)]:
@@ -87,7 +87,7 @@ def load_defense(path: Path, model: nn.Module | None, defense: Any) -> DefendedM
         raise InputError(f"{path} is the store's own copy. Give the {layout.DETECTOR} in the folder of a run.")
     preprocessing = Preprocessing.of(about["preprocessing"])
     victim = load_victim(path, about) if model is None else victim_from(model, preprocessing, thresholds)
-    own: Any = defense and as_defense(defense, path.parent)
+    own = defense.defense if isinstance(defense, DefendedModel) else as_defense(defense, path.parent)
     return saved.load(path, victim, None if isinstance(own, str) else own)
 
 
@@ -95,6 +95,7 @@ def load_defense(path: Path, model: nn.Module | None, defense: Any) -> DefendedM
 def _isolated() -> Iterator[Path]:
     """Yield a folder that is deleted afterwards. The caller's modes, generators and threads stay as they are."""
     threads = torch.get_num_threads()
+    built_by_factory.cache_clear()  # A notebook may have redefined the factory.
     modes = (torch.inference_mode(False), torch.enable_grad(), float32_arithmetic(), torch.random.fork_rng(devices=[]))
     with ExitStack() as stack:
         for mode in (*modes, quiet_libraries()):
@@ -152,8 +153,9 @@ def _own_size(data: Config) -> tuple[int, int]:
     return _only_size({inspect(root / name, data["bit_depth"]).size for name in names[:SIZES_COMPARED]})
 
 
-def _check_one_size(splits: Splits) -> None:
-    _only_size({example.size for example in splits.train + splits.validation + splits.test})
+def _check_one_size(model: Any, settings: Mapping[str, Any], splits: Splits) -> None:
+    if isinstance(model, nn.Module) and "victim.input_size" not in flattened(settings):
+        _only_size({example.size for example in splits.train + splits.validation + splits.test})
 
 
 def _only_size(sizes: set[tuple[int, int]]) -> tuple[int, int]:
@@ -186,4 +188,4 @@ def _recorded(data: Config) -> Config:
 
 
 def _text(value: Any) -> str:
-    return qualified_name(value) if callable(value) else str(value)
+    return qualified_name(value) if callable(value) or isinstance(value, Schema) else str(value)

@@ -30,9 +30,14 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Config:
         if isinstance(value, Mapping):
             flat |= flattened(value, f"{prefix}{name}.")
         else:
-            value = value.tolist() if hasattr(value, "tolist") else value
-            flat[prefix + name] = list(value) if isinstance(value, range) else value
+            flat[prefix + name] = _plain(value)
     return flat
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return [_plain(one) for one in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def job_configs(attacks: Any, defenses: Any, settings: Config, scratch: Path) -> list[Config]:
@@ -54,7 +59,7 @@ def job_configs(attacks: Any, defenses: Any, settings: Config, scratch: Path) ->
         config = _composed(groups | names | {"logger": "none"})
         for group, part in parts.items():
             if isinstance(part, BaseModel):
-                config[group] = {"_target_": type(part)} | _fields(part)
+                config[group] = {"_target_": part} | _fields(part)
             elif part and len(listed[group == "defense"]) > 1:  # Two options, as saliuitl_fixed, may share a name.
                 config[group]["name"] = part
         configs.append(config)
@@ -84,7 +89,10 @@ def _named(parts: Iterable[Any]) -> list[Any]:
 def _attack(given: Any) -> Attack | str | None:
     given = given.parse({}) if isinstance(given, type) and issubclass(given, Attack) else given
     if not isinstance(given, Attack | str | None):
-        raise InputError(f"attack must be a name or an Attack, not {type(given).__name__}. A loss goes in attack.loss.")
+        raise InputError(
+            f"attack must be a name or an Attack, not {type(given).__name__}. A loss goes in attack.loss, and a saved "
+            "patch in attack.path, with attack='file'."
+        )
     return given
 
 
@@ -113,7 +121,7 @@ def _composed(groups: Mapping[str, Any]) -> Config:
     callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     try:
         with initialize_config_module("patchsweep.conf", version_base="1.3"):
-            return plain(compose("config", [f"{group}={name}" for group, name in groups.items()]))
+            return plain(compose("config", [f"{group}='{name}'" for group, name in groups.items()]))
     except HydraException as error:
         raise InputError(explain(error)) from error
     finally:

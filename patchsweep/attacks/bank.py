@@ -87,13 +87,8 @@ class PatchBank(LightningModule):
         self, model: Model, specs: Sequence[PatchSpec], settings: Optimiser, objective: Objective, seed: int
     ) -> None:
         super().__init__()
-        self.victim, self.specs, self.settings, self.objective, self.seed = (
-            model.victim,
-            specs,
-            settings,
-            objective,
-            seed,
-        )
+        self.victim, self.specs, self.seed = model.victim, specs, seed
+        self.settings, self.objective = settings, objective
         size = specs[0].size
         self.colour = nn.Parameter(torch.full((len(specs), 3, size, size), 0.5))
         self.register_buffer("outline", outline(specs[0].shape, size).repeat(len(specs), 1, 1, 1))

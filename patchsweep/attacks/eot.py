@@ -14,6 +14,7 @@ from patchsweep.attacks.objective import Objective, Penalty
 from patchsweep.attacks.universal import UniversalAttack, UniversalPatch
 from patchsweep.data.example import Example
 from patchsweep.data.splits import Splits
+from patchsweep.errors import InputError
 from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Function
 from patchsweep.transforms.patch import MAX_SIDE
@@ -43,6 +44,8 @@ class OptimisedPatch(UniversalAttack, Optimiser):
     def check(
         self, victim: Victim, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
     ) -> None:
+        if hasattr(self, "colors"):
+            raise InputError(f"attack={self.name} defines `colors`, which is never called. Name it `colours`.")
         victim.check_gradient()
         self.check_divides(runtime.trainer.devices)
         runtime.trainer.check_picklable(self.objective(victim), f"attack={self.name}")

@@ -8,6 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from patchsweep.conf import FOLDER
 from patchsweep.errors import InputError
 from patchsweep.runtime.privacy import PATH_KEY
 
@@ -28,8 +29,11 @@ def _with_size(overrides: list[str]) -> list[str]:
     rest = [one for one in overrides if not one.startswith("size=")]
     if not sizes:
         return rest
-    if sizes[-1] not in ("paper", "small") or not any(one.startswith("experiment=") for one in rest):
-        raise InputError("size is paper or small, and belongs to an experiment: experiment=rotation size=small.")
+    name = dict(one.split("=", 1) for one in rest).get("experiment", "").removesuffix("_small")
+    if sizes[-1] not in ("paper", "small") or not (FOLDER / f"experiment/{name}.yaml").is_file():
+        raise InputError(
+            "size is paper or small, and belongs to one shipped experiment: experiment=rotation size=small."
+        )
     suffix = "_small" * (sizes[-1] == "small")
     return [one.removesuffix("_small") + suffix if one.startswith("experiment=") else one for one in rest]
 

@@ -12,11 +12,11 @@ from patchsweep.victims.base import Victim
 TARGETS_PER_JOB = 25
 
 
-def checked(config: dict[str, Any]) -> Evaluation:
-    """Raise InputError for whatever is wrong with the job, with the cheap checks first."""
+def checked(config: dict[str, Any], victim: Victim | None = None) -> Evaluation:
+    """Raise InputError for whatever is wrong with the job, with the cheap checks first. `victim` saves loading it."""
     settings = Settings.parse(config)
     _check_settings(settings)
-    victim, attack, runtime = settings.victim.load(), settings.attack, settings.runtime()
+    victim, attack, runtime = victim or settings.victim.load(), settings.attack, settings.runtime()
     targets = _targets(settings, victim)
     splits = settings.splits(victim, victim.classes.index, fitting=attack.is_fitted)
     check_accuracy(victim, splits, settings.victim.min_accuracy, runtime)

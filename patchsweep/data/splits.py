@@ -38,7 +38,9 @@ class Splits:
         seen = known_photographs(self.test, {mark for mark in known if near_copies or len(mark) == SHORT_DIGEST})
         unseen = [example for example in self.test if example.photograph not in seen]
         if not unseen:
-            raise InputError(f"No test image is left: {GIVEN} was trained on them all. Use its seed, or other images.")
+            raise InputError(
+                f"No test image is left: {GIVEN} was trained on them all. Use other images, or its run's seed."
+            )
         note = f"Left out of the test, because {GIVEN} was trained on them: {len(self.test) - len(unseen)} images."
         return replace(self, test=unseen[:most], notes=self.notes + [note] * bool(seen))
 

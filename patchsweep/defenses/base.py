@@ -11,11 +11,11 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import pandas as pd
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from patchsweep.data.example import Example, check_batch, load_batch
-from patchsweep.data.splits import Splits
+from patchsweep.data.splits import Splits, known_images, training_record
 from patchsweep.errors import InputError
 from patchsweep.runtime import layout
 from patchsweep.runtime.devices import float32_arithmetic
@@ -65,6 +65,17 @@ class Defense(Option, ABC):
     # The name of its field of the type Candidates, which trades recovered predictions against lost ones.
     hyperparameter: ClassVar[str | None] = None
 
+    @model_validator(mode="after")
+    def _check_hyperparameter(self) -> Self:
+        values = getattr(self, self.hyperparameter, None) if self.hyperparameter else ()
+        if not isinstance(values, tuple) or not all(isinstance(value, int | float) for value in values):
+            raise InputError(f"A hyperparameter is a field of numbers: `{self.hyperparameter}: Candidates[float]`.")
+        return self
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the settings. A network or a function among them goes by its name."""
+        return self.model_dump(mode="json", fallback=qualified_name)
+
     @property
     def candidates(self) -> tuple[float, ...]:
         """The hyperparameter's values. An evaluation chooses one on validation images; otherwise the first holds."""
@@ -90,7 +101,10 @@ class Defense(Option, ABC):
     def wrap(self, victim: Victim, state: DefenseState) -> "DefendedModel": ...
 
     def fit(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> "DefendedModel":
-        return self.wrap(victim, self.learn(victim, threat, splits, runtime))
+        state = self.learn(victim, threat, splits, runtime)
+        if self.is_fitted and not known_images(state.facts):  # So that a later test can leave these images out.
+            state = replace(state, facts=state.facts | training_record(splits.train + splits.validation))
+        return self.wrap(victim, state)
 
 
 class DefendedModel:
@@ -133,14 +147,20 @@ class DefendedModel:
     @cached_property
     def fit_fingerprint(self) -> str:
         """A digest of all that shapes the predictions, except the hyperparameter."""
-        settings = self.defense.model_dump(mode="json", exclude={"name", "path", str(self.defense.hyperparameter)})
-        weights = {name: pixels_digest(tensor) for name, tensor in self.state.tensors.items()}
-        code = qualified_name(self.defense) if is_shipped(self.defense) else code_fingerprint(type(self.defense))
-        return digest(code, settings, weights, self.state.facts, self.victim.fingerprint, self.behaviour())
+        defense, weights = self.defense, {name: pixels_digest(one) for name, one in self.state.tensors.items()}
+        left_out = ["name", defense.hyperparameter, *["path"] * is_shipped(defense)]
+        settings = {key: value for key, value in defense if key not in left_out}
+        code = code_fingerprint((type(defense), settings, defense.__pydantic_private__))
+        response = pixels_digest(self.at(self.values[0]).response().half())
+        return digest(code, response, weights, self.state.facts, self.victim.fingerprint)
 
-    def behaviour(self) -> Any:
-        """Return, as JSON-like values, whatever else shapes the predictions."""
-        return None if is_shipped(self.defense) else code_fingerprint(vars(self.defense) | {"name": None})
+    def response(self) -> Tensor:
+        """Return any output of the defense alone for a fixed image. It shows a file or a variable that it reads."""
+        return torch.zeros(1)
+
+    def response_sample(self) -> list[float]:
+        values = self.response().flatten()
+        return values[torch.linspace(0, len(values) - 1, min(len(values), 256)).long()].tolist()
 
     def __call__(self, images: Tensor) -> DefenseOutput:
         """Defend (N, 3, H, W) floats in [0, 1] of the victim's size, on the device that they are on."""
@@ -154,12 +174,12 @@ class DefendedModel:
         if self.victim.device != images.device:
             self.victim.to(images.device)
         with float32_arithmetic():
-            output = self.run(images := images.detach().float())
+            output = self.run((images := images.detach().float()).clone())
             return output if self.gives_undefended else replace(output, prediction=self.victim.predict(images))
 
     def predict(self, images: Tensor) -> Predictions:
         """Return the defended predictions, by no more work than a deployed defense does."""
-        return self.run(images).recovered
+        return self.run(images.clone()).recovered
 
     def run(self, images: Tensor, *, all_values: bool = False) -> DefenseOutput:
         """Defend a batch. `all_values` asks for every candidate of the hyperparameter, as tuning needs."""
@@ -182,7 +202,7 @@ class DefendedModel:
     def differentiable(self, images: Tensor) -> Any:
         """Return the victim's outputs for an attack to follow. The gradient passes straight through `purify`."""
         with torch.no_grad(), float32_arithmetic():
-            change = self.purify(images.detach()) - images
+            change = self.purify(images.detach().clone()) - images
         return self.victim(images + change)
 
     def screen(self, views: Tensor) -> tuple[Tensor, Tensor]:
@@ -202,7 +222,7 @@ class DefendedModel:
         """Return what the defense makes of one (3, H, W) image, step by step, for the report."""
         if type(self).purify is DefendedModel.purify:
             return {}
-        [purified] = self.purify(image[None])
+        [purified] = self.purify(image[None].clone())
         return {"input": image, "mask": (purified != image).any(dim=0), "filled": purified}
 
     def read(self, *files: str | PathLike[str]) -> Tensor:
@@ -212,8 +232,8 @@ class DefendedModel:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the file that `patchsweep.load_defense` and defense=saved read. It holds no path of the user's."""
-        settings = self.tuned_defense.model_dump(mode="json") | {"_target_": qualified_name(self.defense)}
-        about = {"defense": settings, "facts": self.state.facts}
+        settings = self.tuned_defense.as_json() | {"_target_": qualified_name(self.defense)}
+        about = {"defense": settings, "facts": self.state.facts, "defense_response": self.response_sample()}
         write_with_victim(Path(path).expanduser(), self.state.tensors, about, self.victim)
 
     def export(self, folder: Path) -> None:

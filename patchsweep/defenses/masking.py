@@ -16,11 +16,11 @@ class MaskingModel(DefendedModel, ABC):
 
     @abstractmethod
     def filled(self, image: Tensor, mask: Tensor) -> Tensor:
-        """Return a copy of the image in which the masked pixels are replaced."""
+        """Return the image with its masked pixels replaced."""
 
     def predict_at(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
         image = image.cpu()
-        masks = self.masks(image, values)
+        masks = self.masks(image.clone(), values)
         keys = [mask.numpy().tobytes() for mask in masks]
         distinct = dict(zip(keys, masks, strict=True))
         copies = (self._masked(image, mask) for mask in distinct.values())
@@ -31,4 +31,4 @@ class MaskingModel(DefendedModel, ABC):
         return torch.stack([self._masked(one, self.masks(one, [self.value])[0]) for one in images.cpu()]).to(images)
 
     def _masked(self, image: Tensor, mask: Tensor) -> Tensor:
-        return self.filled(image, mask) if mask.any() else image
+        return self.filled(image.clone(), mask) if mask.any() else image

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from patchsweep.defenses.base import DefendedModel, Defense, DefenseOutput, DefenseState
+from patchsweep.runtime.hashing import digest
 from patchsweep.tasks.base import Predictions
 from patchsweep.victims.base import Victim
 
@@ -23,6 +24,7 @@ class Undefended(DefendedModel):
         """`predict` is a quicker way to the victim's own predictions."""
         super().__init__(NoDefense.parse({}), victim, DefenseState())
         self._predict = predict or victim.predict
+        self.fit_fingerprint = digest(victim.fingerprint, {"screened": bool(predict)})
 
     @property
     def fingerprint(self) -> str:

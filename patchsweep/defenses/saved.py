@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import Field, InstanceOf
 from safetensors.torch import load_file
 
@@ -50,11 +51,15 @@ def load(path: Path, victim: Victim, own: Defense | None = None) -> DefendedMode
     if own is not None:
         key = str(own.hyperparameter)
         defense = own.model_copy(update={key: tuple(settings[key])}) if key in settings else own
-        if defense.model_dump(mode="json", exclude={"name"}) != {k: v for k, v in settings.items() if k != "name"}:
+        if defense.as_json() | {"name": settings["name"]} != settings:
             raise InputError(f"{path} was saved from another defense, {target} with {settings}. Pass that one.")
     elif not defaults_of(target) or {"function", "path"} & set(settings) or ".defenses." not in target:
         raise InputError(f"{path} holds your own defense, {settings['name']}. Pass it to load_defense as defense=.")
     else:
         defense = imported(target).parse(settings)
     check_same_victim(about, victim)
-    return defense.wrap(victim, DefenseState(load_file(path), about["facts"]))
+    model = defense.wrap(victim, DefenseState(load_file(path), about["facts"]))
+    # The mean lets a few pixels round to another step.
+    if np.abs(np.subtract(model.response_sample(), about["defense_response"])).mean() > 1e-3:
+        raise InputError(f"{path} was saved from another defense: {settings['name']} gave other images. Fit it again.")
+    return model

@@ -78,8 +78,9 @@ class Evaluator:
         batch: list[Example],
         clean: Tensor,
     ) -> dict[str, Any]:
-        images, placements = perturbation.apply(batch, clean.to(self.runtime.device), cell, support)
-        output, task = self.model.run(images, all_values=all_values), self.model.victim.task
+        # A user's attack or defense may work in place, and other cells need these images too.
+        images, placements = perturbation.apply(batch, clean.to(self.runtime.device, copy=True), cell, support)
+        output, task = self.model.run(images.clone(), all_values=all_values), self.model.victim.task
         if len(by_value := output.by_value or [output.recovered]) != (len(self.model.values) if all_values else 1):
             raise ValueError("With all_values, a defense's `run` must fill by_value for each of its values.")
         by_image = task.to_arrow(one for row in zip(*by_value, strict=True) for one in row)

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from patchsweep.attacks.base import UNTRAINED, Attack, Perturbation
+from patchsweep.attacks.base import UNTRAINED, Attack, AttackResult, Perturbation
+from patchsweep.attacks.universal import UniversalAttack
 from patchsweep.data.example import Example
 from patchsweep.data.splits import Splits
 from patchsweep.defenses.base import DefendedModel, Defense
@@ -24,7 +25,7 @@ from patchsweep.evaluation.tuning import Tuned, tune
 from patchsweep.metrics.records import write_records
 from patchsweep.runtime import layout, manifest
 from patchsweep.runtime.files import write_json
-from patchsweep.runtime.fingerprints import library_versions
+from patchsweep.runtime.fingerprints import code_fingerprint, is_shipped, library_versions
 from patchsweep.runtime.hashing import digest
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.threat import ThreatModel
@@ -97,22 +98,29 @@ class Evaluation:
             except InputError as error:
                 raise InputError(f"Tuning needs attack={other.name}. {error} Put that right, {fix}") from error
 
+    def _attacked(self, attack: Attack, splits: Splits) -> AttackResult:
+        run = partial(attack.run, Undefended(self.victim), self.threat, self.targets, splits, self.runtime)
+        if type(attack).run is UniversalAttack.run or is_shipped(attack):
+            return run()
+        # A user's recipe may leave anything out, so the key gets all that the attack was given.
+        images = [(example.identity, example.label) for example in splits.train + splits.validation + splits.test]
+        given = digest(code_fingerprint(attack), asdict(self.threat), self.targets, images, self.runtime.seed)
+        result = run()
+        keyed = [replace(one, recipe=one.recipe | {"given": [given, n]}) for n, one in enumerate(result.perturbations)]
+        return replace(result, perturbations=keyed)
+
     def _tune(self, model: DefendedModel) -> Tuned:
         splits = replace(self.splits, test=self.splits.validation[: self.tuning_images])
         attack = self.attack.for_tuning(self.victim.task)
-        attacked = attack.run(Undefended(self.victim), self.threat, self.targets, splits, self.runtime)
+        attacked = self._attacked(attack, splits)
         return tune(self.evaluator(model, splits.test, "Tuning"), self.undefended, attacked.perturbations, self.threat)
 
     def _test(self, model: DefendedModel, tuned: Tuned | None, folder: Path) -> None:
-        victim, threat, test, is_defended = (
-            self.victim,
-            self.threat,
-            self.splits.test,
-            not isinstance(model, Undefended),
-        )
+        victim, threat, test = self.victim, self.threat, self.splits.test
+        is_defended = not isinstance(model, Undefended)
         model.export(folder)
         attack = self.attack.knowing(model.tuned_defense)
-        attacked = attack.run(Undefended(victim), threat, self.targets, self.splits, self.runtime)
+        attacked = self._attacked(attack, self.splits)
         perturbations = [one for one in attacked.perturbations if self.grid.controls or one.kind not in UNTRAINED]
         _export(perturbations, folder)
         cells = {

@@ -24,6 +24,7 @@ HEADER_KEY = "patchsweep"
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
     try:
         yield partial

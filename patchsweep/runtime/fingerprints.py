@@ -2,7 +2,6 @@
 
 import dis
 import hashlib
-import pickle
 import site
 import sys
 import sysconfig
@@ -25,6 +24,7 @@ INSTALLED = (str(PACKAGE), sysconfig.get_path("stdlib"), site.getusersitepackage
 LIBRARIES = ("patchsweep", "torch", "torchvision", "timm", "pillow", "numpy", "scikit-image")
 # Python and pydantic generate these, and they hold addresses and line numbers.
 GENERATED = ("__", "_abc_", "model_config")
+SETTINGS = (int, float, str, tuple, list, dict)
 
 
 @cache
@@ -51,7 +51,7 @@ def code_fingerprint(value: object) -> str:
     hasher = _Hasher()
     try:
         hasher.add(value)
-    except (TypeError, pickle.PicklingError, RuntimeError, ValueError):
+    except Exception:  # An object refuses to be pickled with an error of its own choice.
         return uuid.uuid4().hex
     return hasher.sha.hexdigest()
 
@@ -89,7 +89,11 @@ def _parts(value: Any) -> Any:
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_exceptiontable
     if isinstance(value, ModuleType):
-        return value.__name__, _file_of(value.__name__)
+        # A user's module may be handed to a helper, which then reads any of its settings and functions.
+        own = {} if _is_installed(value.__name__) else vars(value)
+        settings = {n: v for n, v in own.items() if isinstance(v, SETTINGS) and not n.startswith("__")}
+        code = [v.__code__ for v in own.values() if isinstance(v, FunctionType) and v.__globals__ is own]
+        return value.__name__, _file_of(value.__name__), settings, code
     if isinstance(value, FunctionType):
         # An installed decorator holds the user's function in its closure.
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
@@ -139,7 +143,7 @@ def _is_installed(module: str) -> bool:
 
 
 def _file_of(module: str) -> str:
-    """Identify an installed module. The user's own count by the names that are read from them instead."""
+    """Identify an installed module by its version and date, and any other by its name."""
     file = getattr(sys.modules.get(module), "__file__", None)
     if not file or not _is_installed(module) or module.startswith("patchsweep"):
         return module

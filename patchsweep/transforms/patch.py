@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,11 @@ def to_bytes(values: Tensor) -> Tensor:
 
 def _per_image(value: PerImage, count: int) -> Tensor:
     """Return one value per image. They stay on the CPU, where the window to render is sized from them."""
-    values = torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value).detach().to("cpu", torch.float32)
+    values = (
+        torch.as_tensor(value if isinstance(value, Tensor | Sequence) else np.array(value))
+        .detach()
+        .to("cpu", torch.float32)
+    )
     if values.numel() not in (1, count):
         raise InputError(f"scale, angle, x and y each take one value or {count}, one per image, not {values.numel()}.")
     return values.flatten().expand(count)
@@ -52,9 +57,9 @@ def _per_image(value: PerImage, count: int) -> Tensor:
 class Patch:
     """(4, S, S) RGBA bytes, and what the PNG file says about them."""
 
-    pixels: Tensor
+    pixels: Tensor = field(repr=False)
     shape: Shape
-    about: dict[str, Any] = field(default_factory=dict)
+    about: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def rgba(self) -> Tensor:
@@ -89,7 +94,9 @@ class Patch:
         with float32_arithmetic():
             return render(images.float(), self.rgba[None].to(images.device), placements).clamp(0, 1).to(images.dtype)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
+        if (path := Path(path).expanduser()).exists():
+            raise InputError(f"{path} exists, and is not replaced. Choose another name.")
         text = PngImagePlugin.PngInfo()
         header = json.dumps({"format": FORMAT_VERSION, "shape": self.shape, "about": self.about})
         text.add_text(PNG_KEY, header, zip=len(header) < PngImagePlugin.MAX_TEXT_CHUNK)  # Pillow unpacks no more.

@@ -20,7 +20,7 @@ from patchsweep.schema import Schema
 from patchsweep.tasks import CLASSIFICATION
 from patchsweep.tasks.base import Predictions, Task
 from patchsweep.victims.classes import Classes
-from patchsweep.victims.prepare import prepare, tensors_of
+from patchsweep.victims.prepare import gradient_of, prepare, tensors_of
 from patchsweep.victims.preprocessing import Preprocessing
 
 UNMASK = (
@@ -148,20 +148,11 @@ class Victim(nn.Module, ABC):
         # The floor is for rendering, and for a victim that has no gradient to measure by.
         return max(two - one, 64 * self.probe().nbytes)
 
-    def input_gradient(self, images: Tensor) -> Tensor:
-        """Return the gradient of a fixed random mixture of the scores, which is zero only if all of theirs are."""
-        with torch.enable_grad(), float32_arithmetic():
-            scores = tensors_of(self(images := images.clone().requires_grad_()))[-1]
-            if not scores.requires_grad:
-                return torch.zeros_like(images)
-            mixture = torch.randn(scores.shape, generator=torch.Generator().manual_seed(0)).to(scores)
-            return torch.autograd.grad((scores * mixture).sum(), images, materialize_grads=True)[0]
-
     @cached_property
     def has_gradient(self) -> bool:
         # A dark and a bright probe too, since one image may saturate the scores.
         probes = (self.probe(), self.probe() / 8, 1 - self.probe() / 8)
-        return any(self.input_gradient(probe).any() for probe in probes)
+        return any(gradient_of(self, probe).any() for probe in probes)
 
     def check_gradient(self) -> None:
         """Refuse a model without a gradient, since a patch would learn nothing and it would pass for robust."""

@@ -35,6 +35,7 @@ class Classifier(Victim):
 
     def forward(self, images: Tensor, *, unprepared: bool = False) -> Tensor:
         scores = _scores_in(super().forward(images, unprepared=unprepared))
+        scores = scores.reshape(len(images), -1)  # A model that ends in squeeze() drops a batch of one.
         # A cross-entropy on probabilities has next to no slope, and their logarithms serve as logits.
         return scores.float().clamp(min=LEAST_PROBABILITY).log() if self.gives_probabilities else scores
 

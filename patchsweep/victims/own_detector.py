@@ -21,7 +21,7 @@ class OwnDetector(DetectorSource):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
     def load(self) -> ObjectDetector:
-        return _load(self, modified(self.class_names))
+        return built_by_factory(self, modified(self.class_names))
 
     def wrap(self, model: nn.Module) -> ObjectDetector:
         preprocessing = Preprocessing.letterbox(self.input_size, self.mean, self.std, stretch=self.letterbox is False)
@@ -29,7 +29,7 @@ class OwnDetector(DetectorSource):
 
 
 @lru_cache(maxsize=1)
-def _load(settings: OwnDetector, _modified: object) -> ObjectDetector:
+def built_by_factory(settings: OwnDetector, _modified: object) -> ObjectDetector:
     build = imported(settings.factory)
     if not isinstance(model := build() if callable(build) and not isinstance(build, nn.Module) else None, nn.Module):
         raise InputError(f"victim.factory={settings.factory} must be a function or class that makes a torch.nn.Module.")

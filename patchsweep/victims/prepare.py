@@ -25,7 +25,7 @@ def tensors_of(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 @float32_arithmetic()
 def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: Callable[[object], Any]) -> nn.Module:
-    """Return a frozen copy with BatchNorm folded away and channels-last weights, if it gives the same outputs."""
+    """Return a frozen copy with BatchNorm folded away and channels-last weights, if it computes the same."""
     plain = model.eval().requires_grad_(False)
     probe = torch.randn(2, *input_size, generator=torch.Generator().manual_seed(0))
     try:
@@ -45,10 +45,25 @@ def prepare(model: nn.Module, input_size: tuple[int, int, int], check_outputs: C
         prepared.to(memory_format=torch.channels_last)
         actual = check_outputs(prepared(probe.contiguous(memory_format=torch.channels_last)))
         pairs = zip(tensors_of(actual), tensors_of(expected), strict=True)
-        if all((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() for ours, theirs in pairs):
+        is_same = all((ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() for ours, theirs in pairs)
+        if is_same and isinstance(prepared, fx.GraphModule):
+            # Tracing drops a custom backward and a no_grad block, by which a model may give attacks its gradient.
+            ours, theirs = (gradient_of(lambda x, m=m: check_outputs(m(x)), probe[:1]) for m in (prepared, plain))
+            is_same = bool((ours - theirs).norm() <= 0.05 * theirs.norm())
+        if is_same:
             return prepared
-    log.info("The victim runs unprepared, because the prepared one does not give its outputs")
+    log.info("The victim runs unprepared, because the prepared one does not give its outputs or its gradient")
     return plain
+
+
+def gradient_of(forward: Callable[..., Any], images: Tensor) -> Tensor:
+    """Return the gradient of a fixed random mixture of the scores, which is zero only if all of theirs are."""
+    with torch.enable_grad(), float32_arithmetic():
+        scores = tensors_of(forward((images := images.clone().requires_grad_()).clone()))[-1]
+        if not scores.requires_grad:
+            return torch.zeros_like(images)
+        mixture = torch.randn(scores.shape, generator=torch.Generator().manual_seed(0)).to(scores)
+        return torch.autograd.grad((scores * mixture).sum(), images, materialize_grads=True)[0]
 
 
 def _fold_batch_norm(model: nn.Module) -> nn.Module:

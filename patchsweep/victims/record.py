@@ -28,6 +28,8 @@ def identity_of(victim: Victim) -> dict[str, Any]:
 
 def write_with_victim(path: Path, tensors: dict[str, Tensor], about: dict[str, Any], victim: Victim) -> None:
     """Save a defense with its paths cut to their last part. The whole ones go into a hidden file beside it."""
+    if path.exists() and not {"defense", "ensemble"} & set(read_about(path)):
+        raise InputError(f"{path} exists and is no saved defense, so it is not replaced. Choose another name.")
     about = {"response": victim.response().tolist()} | about | identity_of(victim) | victim.record()
     local = {group: about[group] for group in PRIVATE if about.get(group)}
     public = {g: {k: last_part(v) if is_path(k, v) else v for k, v in keys.items()} for g, keys in local.items()}
@@ -51,7 +53,7 @@ def read_with_victim(path: Path) -> dict[str, Any]:
 def check_same_victim(about: dict[str, Any], victim: Victim) -> None:
     if about["weights"] != victim.weights_digest:
         raise InputError(
-            f"The defense was trained for the weights of {about['victim']}, and {victim.name} has others. "
+            f"The defense was trained for the weights of {about['victim']}, and this {victim.name} has others. "
             "Use that victim, or fit the defense for this one."
         )
     for key, value in asdict(Preprocessing.of(about["preprocessing"])).items():

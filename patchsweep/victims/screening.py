@@ -60,6 +60,6 @@ class Screen:
                 ).float()
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:  # Some layers have no kernel for the lower precision.
+        except Exception:  # A layer may have no kernel for the lower precision, and NumPy has no bfloat16.
             self.is_useful = False
             return None

@@ -1,7 +1,8 @@
 """`defense=pad`: from the coarse region to whole segments."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from functools import cached_property
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -17,6 +18,7 @@ from patchsweep.defenses.masking import MaskingModel
 from patchsweep.defenses.pad.heat import cleaned, heat_map, hottest
 from patchsweep.defenses.pad.segmenter import load_sam, segments
 from patchsweep.runtime.devices import float32_arithmetic
+from patchsweep.runtime.hashing import digest
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim, weights_digest
@@ -56,8 +58,10 @@ def removed(candidates: Tensor, region: Tensor, overlap: float) -> Tensor:
 
 
 class PadModel(MaskingModel):
-    def behaviour(self) -> Any:
-        return self.defense.segmenter and weights_digest(load_sam(self.defense.segmenter))
+    @cached_property
+    def fit_fingerprint(self) -> str:
+        segmenter = self.defense.segmenter
+        return digest(super().fit_fingerprint, segmenter and weights_digest(load_sam(segmenter)))
 
     def masks(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
         heat = heat_map(image, self.defense.information_weight)
