@@ -6,6 +6,7 @@ import pickle
 import signal
 import tempfile
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -127,7 +128,7 @@ def test_a_defense_that_works_in_place_is_the_one_that_does_not(tiny_model, tiny
 
 def test_a_random_defense_gives_the_same_figures_in_any_batch(tiny_model, tiny_images):
     def noisy(images):
-        return (images + torch.randn_like(images)).clamp(0, 1)
+        return (images + torch.randn_like(images) + np.random.randn()).clamp(0, 1)
 
     assert_alike(run(tiny_model, tiny_images, noisy), run(tiny_model, tiny_images, noisy, **{"test.batch_size": 3}))
 

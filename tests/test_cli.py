@@ -137,7 +137,7 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["-m", "experiment=rotation,joint"], "one by one"),
         (["experiment=rotation", "transform=full"], "own ranges"),
         (["experiment=rotation", "attack=file"], "test=rotation"),
-        (["transform.rotation_max=[0,36]"], "To sweep"),
+        (["transform.rotation_max=[0,36]"], "To sweep on"),
         (["victim.input_size=8"], "victim.input_size=8 is"),
         (["victim.name=hf-hub:"], "not a timm model"),
         (["data.root="], "data.root= is not valid"),

@@ -14,7 +14,7 @@ from torch import nn
 from patchsweep.commands.settings import Settings
 from patchsweep.errors import InputError
 from patchsweep.victims.features import FeatureExtractor
-from patchsweep.victims.own_detector import _load
+from patchsweep.victims.own_detector import built_by_factory
 from tests.conftest import composed, write_photo
 
 
@@ -106,7 +106,7 @@ def test_a_detector_without_a_gradient_does_not_pass_for_robust(program, monkeyp
 def test_an_edit_to_the_objectness_changes_the_stores_key(monkeypatch):
     before = load(*ONE_BOX).fingerprint
     monkeypatch.setattr(OneBox, "objectness", staticmethod(lambda score: 1 - score))
-    _load.cache_clear()
+    built_by_factory.cache_clear()
     assert load(*ONE_BOX).fingerprint != before
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,9 @@ from functools import cache
 from typing import Any
 
 import cv2
+import numpy as np
 import torch
+from pytorch_lightning.utilities.seed import isolate_rng
 from threadpoolctl import threadpool_limits
 from torch import Tensor, backends
 
@@ -101,11 +104,12 @@ def without_cudnn() -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed PyTorch's generators for the CPU and for `device`, and put the caller's states back."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    """Seed Python's, NumPy's and PyTorch's generators, also for `device`, and put the caller's states back."""
+    with isolate_rng(include_cuda=(on_gpu := device is not None and device.type == "cuda")):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        if gpus:
+        if on_gpu:
             torch.cuda.manual_seed(seed)
         yield
 
