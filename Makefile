@@ -36,14 +36,14 @@ setup: .venv/installed ## Build the environment in .venv
 demo: setup ## Train three patches and draw the grid of training range by test angle
 	$(RUN) -m transform.rotation_max=0,36,72 $(ARGS)
 
-test-quick: setup ## Run the tests that need no whole command
-	$(PYTEST) -m "not (command or cluster or download)"
+test-quick: setup ## Run the tests that run no whole command or evaluation
+	$(PYTEST) -m "not (command or slow or cluster or download)"
 
-test: setup ## Run the tests that need no cluster and no download
-	$(PYTEST) -m "not (cluster or download)"
+test: setup ## Run all but the experiments' sweeps and the tests that need a cluster or a download
+	$(PYTEST) -m "not (slow or cluster or download)"
 
 test-all: test ## Also run those
-	$(BIN)/python -m pytest -m "cluster or download"
+	$(BIN)/python -m pytest -m "slow or cluster or download"
 
 lint: setup ## Run ruff on all code and mypy on the source
 	$(BIN)/ruff check .

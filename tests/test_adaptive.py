@@ -56,6 +56,7 @@ def test_the_score_is_the_real_detectors_and_descent_lowers_it(job, saved_defens
     assert defended(patched()).score.mean() < before.mean() / 2
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_stealth_lowers_detection_and_without_it_the_patch_is_the_hiding_one(detect, program, saved_on_boxes):
     defended = ["attack=adaptive", "defense=saliuitl", f"defense.path={saved_on_boxes}"]

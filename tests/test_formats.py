@@ -94,7 +94,7 @@ def test_a_format_4_detector_gives_the_outputs_that_it_gave_then():
     model.load_state_dict(load_file(FORMAT_4 / "weights.safetensors"))
     defense, then = (
         patchsweep.load_defense(FORMAT_4 / "detector.safetensors", model),
-        pd.read_csv(FORMAT_4 / "outputs.csv"),
+        pd.read_csv(FORMAT_4 / "verdicts.csv"),
     )
     output = defense(defense.read(*(FORMAT_4 / file for file in then.file)))
     assert output.score.tolist() == pytest.approx(then.score.tolist(), rel=1e-3)

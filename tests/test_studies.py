@@ -40,7 +40,7 @@ def test_size_chooses_between_an_experiments_two_forms(cli):
         composed("size=paper", "experiment=joint") == composed("experiment=joint") != composed("experiment=joint_small")
     )
     assert composed("experiment=joint", "size=small", "victim=resnet50")["victim"]["name"] == "resnet50.tv_in1k"
-    assert "belongs to an experiment" in cli("size=small").err
+    assert "belongs to one shipped experiment" in cli("size=small").err
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)
@@ -58,6 +58,7 @@ def test_every_experiment_has_a_make_target(name):
     [("shift", [], "scale-defense"), ("translucent", ["attack.obtrusiveness=0.2,0.8"], "obtrusiveness-defense")],
 )
 @pytest.mark.figures
+@pytest.mark.slow
 def test_the_defense_studies_draw_their_figures(cli, name, changes, figure):
     briefly = ["attack.steps=2", "test.images=2", "~test.rotation", "~test.scale", "trainer.precision=32-true"]
     outcome = cli(f"experiment=saliuitl_{name}_small", *briefly, *changes, *QUICK_DETECTOR)
@@ -68,6 +69,7 @@ def test_the_defense_studies_draw_their_figures(cli, name, changes, figure):
     ("name", "changes", "jobs"),
     [("hiding", [], 3), ("saliuitl_boxes", [], 4), ("saliuitl_adaptive", ["attack.stealth=0,0.5", "seed=0"], 2)],
 )
+@pytest.mark.slow
 def test_the_studies_on_detectors_run_as_sweeps(detect, saved_on_boxes, name, changes, jobs):
     saved = [f"defense.path={saved_on_boxes}"] * name.startswith("saliuitl")
     outcome = detect(f"experiment={name}_small", "attack.steps=2", "test.images=3", *changes, *saved)
@@ -77,6 +79,7 @@ def test_the_studies_on_detectors_run_as_sweeps(detect, saved_on_boxes, name, ch
 
 @pytest.mark.parametrize("study", [study for study in STUDIES if study.endswith("small")])
 @pytest.mark.figures
+@pytest.mark.slow
 def test_every_study_runs_as_a_sweep_and_draws_its_figure(cli, study):
     outcome = cli(f"experiment={study}", *BRIEFLY)
     assert outcome.code == 0
@@ -121,6 +124,7 @@ def test_reproduce_runs_every_experiment_and_each_into_its_own_folder():
 
 
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name.startswith("baselines")])
+@pytest.mark.slow
 def test_the_defenses_of_an_experiment_suit_its_victim(name):
     with initialize_config_module("patchsweep.conf", version_base="1.3"):
         swept = compose("config", [f"experiment={name}"], return_hydra_config=True).hydra.sweeper.params
