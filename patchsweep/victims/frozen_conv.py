@@ -64,7 +64,7 @@ class FrozenConv(nn.Module):
         self.point_bias = (
             winograd.transformed_bias(conv.bias) if self.suits_winograd and conv.bias is not None else None
         )
-        self._packed: dict[tuple[str, torch.dtype], tuple[torch.Size, Tensor]] = {}
+        self._packed: dict[tuple[str, torch.dtype], tuple[object, Tensor]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_packed": {}}  # oneDNN's layouts cannot be pickled for a DDP rank.
@@ -113,11 +113,11 @@ class FrozenConv(nn.Module):
         return ONEDNN._convolution_pointwise(_channels_last(inputs), packed, bias, *geometry, *NO_ACTIVATION)
 
     def _pack(self, name: str, reorder: Any, inputs: Tensor, weight: Weight, geometry: tuple) -> Tensor:
-        key = (name, inputs.dtype)
-        # The best layout for many groups depends on the input's shape, and another would be converted in every pass.
-        if key not in self._packed or (geometry[-1] > 1 and self._packed[key][0] != inputs.shape):
+        # The best layout depends on the threads and, for many groups, the shape. Another is converted in every pass.
+        key, suited = (name, inputs.dtype), (torch.get_num_threads(), geometry[-1] > 1 and inputs.shape)
+        if key not in self._packed or self._packed[key][0] != suited:
             packed = reorder(_channels_last(weight().detach().to(inputs.dtype)), *geometry, [*inputs.shape])
-            self._packed[key] = inputs.shape, packed
+            self._packed[key] = suited, packed
         return self._packed[key][1]
 
     def _flipped(self) -> Tensor:
