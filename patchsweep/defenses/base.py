@@ -31,7 +31,7 @@ from patchsweep.victims.record import write_with_victim
 
 T = TypeVar("T")
 # A hyperparameter's one value, or the values to tune it over, with the usual one first.
-Candidates = Annotated[Many[T], Field(min_length=1, max_length=64)]
+Candidates = Annotated[Many[T], Field(min_length=1, max_length=64, validate_default=True)]
 PatchSize = Annotated[int, Field(ge=1)] | None
 
 

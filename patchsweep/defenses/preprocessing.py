@@ -47,13 +47,11 @@ class FunctionDefense(InputDefense):
 class _InputModel(DefendedModel):
     def __init__(self, defense: InputDefense, victim: Victim, state: DefenseState) -> None:
         # A network among the settings, such as a denoiser, is the user's, and may be in training mode.
-        self.networks = nn.ModuleDict(
-            {k: copy.deepcopy(one).eval() for k, one in defense if isinstance(one, nn.Module)}
-        )
+        networks = {key: one for key, one in defense if isinstance(one, nn.Module)}
+        self.networks = copy.deepcopy(nn.ModuleDict(networks)).eval()
         weights = {name: tensor.clone() for name, tensor in self.networks.state_dict().items()}
-        saved = {
-            name: one for name, one in state.tensors.items() if name in weights and one.shape == weights[name].shape
-        }
+        # A network that the saved weights do not suit keeps its own, and `load` then notices its other response.
+        saved = {k: one for k, one in state.tensors.items() if k in weights and one.shape == weights[k].shape}
         self.networks.load_state_dict(saved, strict=False)
         state = replace(state, tensors=weights | state.tensors)
         super().__init__(defense.model_copy(update=dict(self.networks.items())), victim, state)
