@@ -102,7 +102,7 @@ def test_a_masking_defense_may_work_in_place(records, tiny_model, tiny_images, t
 
     class Masking(Defense):
         hyperparameter = "level"
-        level: Candidates[float] = [0.5, 0.1, 0.9]
+        level: Candidates[float] = (0.5, 0.1, 0.9)
         in_place: bool
 
         def wrap(self, victim, state):
