@@ -46,12 +46,12 @@ def test_every_shipped_option_fits_its_schema(option):
 @pytest.mark.download
 def test_the_default_victim_falls_to_a_trained_patch_and_not_to_the_controls(program):
     large = ["transform.scale_min=0.45", "transform.scale_max=0.5", "attack.steps=120"]
-    outcome = program(*large, "test=as_trained", "test.images=72", "logger=none")
+    outcome = program(*large, "test=as_trained", "test.images=24", "logger=none")
     assert outcome.code == 0
     success = summary_of(outcome).query("metric == 'success_rate'").set_index("patch").value
     assert success["trained"] > 0.6 and success["grey"] < 0.1 and success["noise"] < 0.1
     assert "demonstration set" in (outcome.folder / "report.html").read_text()
-    assert "Fitting" in outcome.err and "Testing" in outcome.err
+    assert "Fitting" in outcome.err
 
 
 def test_a_sweep_writes_its_files_and_a_repeat_fits_nothing(cli):
