@@ -42,6 +42,9 @@ class ChunkedTable:
 
     def append(self, rows: pa.Table) -> None:
         self._pending.append(rows)
+        # Small objects that outlive a batch pin its freed memory in the heap, so they are merged as they come.
+        if len(self._pending) > 2:
+            self._pending = [pa.concat_tables(self._pending, promote_options="default").combine_chunks()]
 
     def flush(self) -> None:
         """Write the appended rows as one chunk. The caller holds the lock."""
