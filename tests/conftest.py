@@ -31,7 +31,9 @@ TINY_CLASSES = ["cat", "dog", "toaster", "<b>crème brûlée</b>", "=1+1"]
 def pytest_collection_modifyitems(items):
     """`make test-quick` leaves out the tests that run a whole command or evaluation, or fit a defense."""
     for item in items:
-        if {"program", "tiny_model", "checked", "recovery", "saved_defense", "saved_on_boxes"} & set(item.fixturenames):
+        if {"program", "job", "tiny_model", "checked", "recovery", "saved_defense", "saved_on_boxes"} & set(
+            item.fixturenames
+        ):
             item.add_marker(pytest.mark.command)
 
 
