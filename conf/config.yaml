@@ -17,6 +17,8 @@ defaults:
   - experiment: null
 
 seed: 0
+# A defended job also makes its attack against the defense.
+aware: true
 store: outputs/store
 # A sweep runs a job with more targets than this in parts. Unset, it is 25 where jobs run in parallel.
 targets_per_job: null

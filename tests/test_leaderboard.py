@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 from patchsweep.defenses.saliuitl.defense import Saliuitl
 from patchsweep.defenses.themis import ThemisModel
 from patchsweep.metrics import paired
-from patchsweep.report.leaderboard import MEASURES, Board
+from patchsweep.report.paper_tables import MEASURES, Board
 from patchsweep.schema import qualified_name
 
 STRONG = ["attack=per_image", "attack.steps=12", "attack.size=16", "data.labels=false"]

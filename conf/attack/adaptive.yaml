@@ -6,6 +6,7 @@ shape: square
 # Unset, these are those of attack=hiding on a detector, and of attack=eot on a classifier.
 size: null
 steps: null
+max_steps: null
 batch_size: null
 learning_rate: null
 tv_weight: null

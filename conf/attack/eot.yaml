@@ -3,7 +3,9 @@ name: eot
 shape: circle
 # Resolution in pixels. Unset, it is the patch's side in the middle of the training scales.
 size: null
-steps: 400
+# A number, or auto: rounds that double the fit until success on validation images stops rising, up to max_steps.
+steps: auto
+max_steps: 6400
 batch_size: 2
 optimizer: adam
 # Unset, it is 0.1 for adam and 5.0 for sgd.

@@ -3,12 +3,16 @@ name: hiding
 shape: square
 # Resolution in pixels. Unset, it is about a patch's side on a typical box.
 size: null
-steps: 1500
+# A number, or auto: rounds that double the fit until success on validation images stops rising, up to max_steps.
+steps: auto
+max_steps: 6400
 batch_size: 2
 optimizer: adam
 learning_rate: 0.05
 momentum: 0.9
-# The objectness logits are divided by this in the loss.
+# What the patch lowers: a box's score and overlap, or, as Thys et al. do, its objectness.
+lowers: score
+# The loss's logits are divided by this in the loss.
 temperature: 1
 # Thys et al.'s weights of the total variation and of the distance to printable colours.
 tv_weight: 2.5

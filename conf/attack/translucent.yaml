@@ -3,7 +3,6 @@ defaults: [eot, _self_]
 _target_: patchsweep.attacks.translucent.TranslucentAttack
 name: translucent
 shape: square
-steps: 800
 # The mean opacity to reach. Unset, gamma follows the schedule.
 obtrusiveness: null
 schedule:

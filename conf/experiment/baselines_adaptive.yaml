@@ -5,6 +5,8 @@ defaults:
   - override /attack: adaptive
   - override /test: as_trained
 
+# The paper's protocol has no attacker who knows each defense.
+aware: false
 attack: {steps: 10000, batch_size: 8}
 test: {controls: false, timed: 0}
 tuning: {images: 100}

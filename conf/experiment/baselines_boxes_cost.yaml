@@ -4,6 +4,8 @@ defaults:
   - override /victim: darknet
   - override /test: as_trained
 
+# The paper's protocol has no attacker who knows each defense.
+aware: false
 attack: {steps: 10000, batch_size: 8}
 test: {controls: false, images: 128, timed: 100}
 tuning: {images: 100}

@@ -4,6 +4,8 @@ defaults:
   - override /victim: resnet50
   - override /attack: per_image
 
+# The paper's protocol has no attacker who knows each defense.
+aware: false
 attack: {steps: 500}
 test: {controls: false, images: 128, timed: 100}
 tuning: {images: 100}

@@ -5,6 +5,8 @@ defaults:
   - override /attack: per_image
   - override /defense: saliuitl_fixed
 
+# The paper's protocol has no attacker who knows each defense.
+aware: false
 attack: {steps: 500}
 hydra:
   mode: MULTIRUN

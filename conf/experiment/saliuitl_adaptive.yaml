@@ -6,6 +6,8 @@ defaults:
   - override /defense: saliuitl_fixed
   - override /test: as_trained
 
+# The paper's protocol has no attacker who knows each defense.
+aware: false
 attack: {steps: 10000, batch_size: 8}
 hydra:
   mode: MULTIRUN

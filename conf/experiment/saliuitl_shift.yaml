@@ -5,6 +5,8 @@ defaults:
   - _self_
   - override /defense: saliuitl_fixed
 
+# The paper's protocol has no attacker who knows each defense.
+aware: false
 target: {sample: 10}
 attack: {shape: square}
 transform: {rotation_max: 180, scale_min: 0.25, scale_max: 0.4}

@@ -5,4 +5,6 @@ defaults:
   - _self_
   - override /defense: saliuitl_fixed
 
+# The paper's protocol has no attacker who knows each defense.
+aware: false
 target: {sample: 10}

@@ -2,8 +2,11 @@
 
 import html
 import io
+import json
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from os import PathLike
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import pandas as pd
 from patchsweep.cli.folders import RunFolder
 from patchsweep.commands.report import write_report
 from patchsweep.report.frame import sweep_frame
+from patchsweep.report.leaderboard import COLUMNS, leaderboard, leaderboard_for_terminal
 from patchsweep.report.sweep import read_sweeps
 from patchsweep.report.tables import terminal_text
 from patchsweep.runtime import layout, manifest
@@ -26,20 +30,26 @@ class Result:
     summary: pd.DataFrame
     pooled: pd.DataFrame
     patches: list[Patch]  # The universal ones, job by job and target by target.
+    aware_patches: list[Patch]  # Likewise, those that were made against a defense.
+    leaderboard: pd.DataFrame  # The rows of leaderboard.csv.
     _text: str
     _plan: dict
     _files: list[dict[str, bytes]]  # Each job's, by their paths in its folder.
 
     @staticmethod
     def read(root: Path, has_patches: list[bool]) -> "Result":
-        sweep, files, patches = read_sweeps([root]), [], []
+        sweep, files, patches = read_sweeps([root]), [], defaultdict(list)
         for job, is_universal in zip(sweep.jobs, has_patches, strict=True):
             files.append({name: (job.folder / name).read_bytes() for name in manifest.own_files(job.folder)})
-            for target in (target["index"] for target in job.description["targets"] if is_universal):
-                patch = Patch.load(job.folder / layout.patch_file(target), allow_transparent=True)
-                patches.append(replace(patch, about=patch.about | {"job": int(job.name), "target": target}))
+            targets = [target["index"] for target in job.description["targets"]] or [None]
+            for kind, target in product(["trained", "aware"][: 1 + job.is_aware], targets if is_universal else []):
+                patch = Patch.load(job.folder / layout.patch_file(target, kind), allow_transparent=True)
+                about = patch.about | {"job": int(job.name), "target": target}
+                patches[kind].append(replace(patch, about=about))
         tables = (sweep_frame(sweep, pooled=pooled) for pooled in (False, True))
-        return Result(next(tables), next(tables), patches, terminal_text(sweep), read_json(root / layout.PLAN), files)
+        text = f"{terminal_text(sweep)}\n\n{leaderboard_for_terminal(sweep)}".rstrip()
+        found = (patches["trained"], patches["aware"], leaderboard(sweep)[COLUMNS])
+        return Result(next(tables), next(tables), *found, text, read_json(root / layout.PLAN), files)
 
     @cached_property
     def records(self) -> pd.DataFrame:
@@ -47,7 +57,8 @@ class Result:
         tables = []
         for number, (job, files) in enumerate(zip(self._plan["jobs"], self._files, strict=True)):
             rows = pd.read_parquet(io.BytesIO(files[layout.RECORDS]))
-            names = {"job": number} | {group: job["settings"][group]["name"] for group in ("attack", "defense")}
+            attack = json.loads(files[layout.DESCRIPTION])["attack"]["name"]
+            names = {"job": number, "attack": attack, "defense": job["settings"]["defense"]["name"]}
             tables.append(rows.assign(**names)[[*names, *rows]])
         return pd.concat(tables, ignore_index=True)
 

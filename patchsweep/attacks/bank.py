@@ -1,6 +1,7 @@
-"""K targeted patches, optimised side by side under Expectation over Transformation (Athalye et al., 2018)."""
+"""K patches, optimised side by side under Expectation over Transformation (Athalye et al., 2018)."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -13,24 +14,27 @@ from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchsweep.attacks.base import Model
 from patchsweep.attacks.objective import Loss, Objective
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.example import Example, load_batch
 from patchsweep.data.steps import Batch
 from patchsweep.errors import InputError
-from patchsweep.runtime.devices import STEPS_BETWEEN_SYNCS
+from patchsweep.runtime.devices import STEPS_BETWEEN_SYNCS, seeded
 from patchsweep.runtime.hashing import random_stream
 from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Schema
+from patchsweep.tasks.classification import miss_loss
 from patchsweep.transforms.patch import outline
 from patchsweep.transforms.placement import DRAWS_PER_PLACEMENT, Placements, place
 from patchsweep.transforms.ranges import Shape, Support
 from patchsweep.transforms.render import render
 from patchsweep.transforms.salient import relocate
 from patchsweep.victims.base import UNMASK, Victim
+from patchsweep.victims.clean import clean_predictions
 from patchsweep.victims.saliency import stored_saliency
 
 ADAM_RATE, PAPER_RATE = 0.1, 5.0
+LATER_RATE = 0.7
 WINNING_LOSS = 0.1
 # The order and the placements of a whole fit are drawn in advance.
 MOST_TRAINING_IMAGES = 20_000_000
@@ -50,11 +54,28 @@ class Optimiser(Schema):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
-        if self.steps * self.batch_size > MOST_TRAINING_IMAGES:
+        if self.longest * self.batch_size > MOST_TRAINING_IMAGES:
             raise InputError(
                 f"attack.steps × attack.batch_size is over the limit of {MOST_TRAINING_IMAGES:,}. Lower it."
             )
         return self
+
+    @property
+    def longest(self) -> int:
+        """The most steps that a fit may take."""
+        return self.steps
+
+    def for_round(self, number: int, steps: int) -> Self:
+        """Return the settings of one round of a fit. A later one starts at a lower rate, to keep what was learned."""
+        rate = self.rate * LATER_RATE if number else self.learning_rate
+        return self.model_copy(update={"steps": steps, "learning_rate": rate})
+
+    @property
+    def rate(self) -> float:
+        return self.learning_rate or (PAPER_RATE if self.optimizer == "sgd" else ADAM_RATE)
+
+    def recipe(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
 
     def check_divides(self, devices: int) -> None:
         if self.batch_size % devices:
@@ -68,7 +89,7 @@ class Optimiser(Schema):
 class PatchSpec:
     """What one patch of a bank is for. `size` is its resolution in pixels."""
 
-    target: int
+    target: int | None
     support: Support
     shape: Shape
     size: int
@@ -77,6 +98,7 @@ class PatchSpec:
 class PatchBank(LightningModule):
     """The patches share their images, shape, size and location. Each has its own placements, loss and gradient."""
 
+    truth: Tensor  # For each patched image, the class to reach, or else to leave.
     targets: Tensor
     outline: Tensor
     stayed_finite: Tensor
@@ -84,20 +106,28 @@ class PatchBank(LightningModule):
     normalises_gradient = True
 
     def __init__(
-        self, model: Model, specs: Sequence[PatchSpec], settings: Optimiser, objective: Objective, seed: int
+        self,
+        specs: Sequence[PatchSpec],
+        settings: Optimiser,
+        victim: Victim,
+        stand_in: StandIn | None,
+        objective: Objective,
+        seed: int,
     ) -> None:
+        """There is a `stand_in` for a defended model alone."""
         super().__init__()
-        self.victim, self.specs, self.seed = model.victim, specs, seed
+        self.victim, self.stand_in, self.specs, self.seed = victim, stand_in, specs, seed
         self.settings, self.objective = settings, objective
+        self.is_targeted = specs[0].target is not None
         size = specs[0].size
         self.colour = nn.Parameter(torch.full((len(specs), 3, size, size), 0.5))
         self.register_buffer("outline", outline(specs[0].shape, size).repeat(len(specs), 1, 1, 1))
-        self.register_buffer("targets", torch.tensor([spec.target for spec in specs]))
+        self.register_buffer("targets", torch.tensor([spec.target or 0 for spec in specs]))
         self.register_buffer("stayed_finite", torch.tensor(True))
         self.register_buffer("had_gradient", torch.zeros(len(specs), dtype=torch.bool))
         # (4, K, steps, B), on the host, which needs them to size the window that it renders.
         self.drawn = torch.stack([self._draw_placements(spec, seed) for spec in specs], dim=1)
-        self.run_victim: Callable[[Tensor], Any] = model.differentiable
+        self.run_victim: Callable[[Tensor], Any] = stand_in.differentiable if stand_in else victim.__call__
         self.is_shared = False
         self.curves: dict[str, Tensor] = {}
         self.strict_loading = False
@@ -108,10 +138,17 @@ class PatchBank(LightningModule):
         return torch.cat([colours, self.opacity()], dim=1)
 
     @staticmethod
-    def batch(victim: Victim, support: Support, runtime: Runtime, examples: Sequence[Example]) -> Batch:
-        """Load training images, with what is needed to place a patch on them."""
-        saliency = None if support.location == "random" else stored_saliency(victim, runtime.store, examples)
-        return Batch(load_batch(examples, victim.preprocessing), saliency)
+    def batch(victim: Victim, spec: PatchSpec, runtime: Runtime, examples: Sequence[Example]) -> Batch:
+        """Load training images, with what is needed to place a patch on them and to judge it."""
+        saliency = None if spec.support.location == "random" else stored_saliency(victim, runtime.store, examples)
+        needs_clean = spec.target is None or victim.task.places_on_objects
+        clean = clean_predictions(victim, examples, runtime) if needs_clean else None
+        return Batch(load_batch(examples, victim.preprocessing), saliency, clean)
+
+    def resume(self, parameters: Sequence[dict[str, Tensor]]) -> None:
+        """Start each patch from what an earlier fit learned."""
+        for name, parameter in self.named_parameters(recurse=False):
+            parameter.data = torch.stack([own[name] for own in parameters])
 
     def keep_share(self, rank: int, ranks: int) -> None:
         """Under DDP a rank sees every `ranks`-th image of a step, so the ranks' mean gradient is one device's."""
@@ -127,11 +164,17 @@ class PatchBank(LightningModule):
 
     def mean_loss(self, logits: Tensor, loss: Loss | None = None) -> Tensor:
         """Return each patch's mean of `loss`, or else of the cross-entropy, from (K, B, classes) logits."""
-        loss = loss or partial(functional.cross_entropy, reduction="none")
-        return loss(logits.flatten(0, 1), self.targets.repeat_interleave(logits.shape[1])).view(len(logits), -1).mean(1)
+        loss = loss or (partial(functional.cross_entropy, reduction="none") if self.is_targeted else miss_loss)
+        return loss(logits.flatten(0, 1), self.truth).view(len(logits), -1).mean(1)
 
     def training_step(self, batch: Batch) -> Tensor:
-        patched, losses = self.patched_and_losses(batch)
+        with seeded(self.seed % 2**32 + self.global_step, self.device) if self.stand_in else nullcontext():
+            patched, losses = self.patched_and_losses(batch)
+            if self.stand_in and self.stand_in.alarm:
+                with torch.autocast(self.device.type, enabled=False):
+                    alarms = self.stand_in.alarm(patched, batch.images.repeat(len(self.specs), 1, 1, 1))
+                self.record(alarm=(alarms := alarms.view(len(self.specs), -1).mean(dim=1)))
+                losses = losses + self.stand_in.alarm_weight * alarms
         patched.register_hook(self._note_gradient)
         if penalty := self.objective.penalty:
             with torch.autocast(self.device.type, enabled=False):
@@ -158,7 +201,11 @@ class PatchBank(LightningModule):
             copies = images.expand(count, *images.shape).flatten(0, 1)
             patched = render(copies, patches, self.placements(batch.saliency))
         logits = self.run_victim(patched).float().view(count, len(images), -1)
-        successes = (logits.argmax(dim=2) == self.targets[:, None]).float().mean(dim=1)
+        if batch.clean is None:
+            self.truth = self.targets.repeat_interleave(len(images))
+        else:
+            self.truth = torch.stack(list(batch.clean)).to(self.device, non_blocking=True).repeat(count)
+        successes = ((logits.argmax(dim=2) == self.truth.view(count, -1)) == self.is_targeted).float().mean(dim=1)
         self.record(loss=self.mean_loss(logits.detach()), success=successes)
         return patched, self.losses(logits)
 
@@ -196,18 +243,17 @@ class PatchBank(LightningModule):
 
     def on_train_end(self) -> None:
         self._check_finite()
-        # A patch that has already won needs no gradient.
-        if (~self.had_gradient & (self.curves["loss"][-1] > WINNING_LOSS)).any():
+        # A patch that has already won needs no gradient, and a defense may have other stand-ins.
+        if not self.stand_in and (~self.had_gradient & (self.curves["loss"][-1] > WINNING_LOSS)).any():
             raise FloatingPointError(f"The victim's gradient was zero at every step, so no patch was stored. {UNMASK}")
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         settings = self.settings
         learned = list(self.parameters(recurse=False))
         if settings.optimizer == "sgd":
-            return torch.optim.SGD(learned, settings.learning_rate or PAPER_RATE)
-        rate = settings.learning_rate or ADAM_RATE
-        optimizer = torch.optim.Adam(learned, rate, betas=(settings.momentum, 0.99), fused=True)
-        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.steps, rate / 50)
+            return torch.optim.SGD(learned, settings.rate)
+        optimizer = torch.optim.Adam(learned, settings.rate, betas=(settings.momentum, 0.99), fused=True)
+        decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, settings.steps, settings.rate / 50)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": decay, "interval": "step"}}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -6,11 +6,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
+from safetensors.torch import load_file, save_file
 from tqdm import tqdm
 
 from patchsweep.attacks.bank import Optimiser, PatchBank, PatchSpec
-from patchsweep.attacks.base import Model
 from patchsweep.attacks.objective import Objective
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.example import Example
 from patchsweep.data.steps import ResidentSteps, TrainingSteps
 from patchsweep.runtime.checkpoints import Checkpoints
@@ -19,30 +20,38 @@ from patchsweep.runtime.settings import Runtime
 from patchsweep.runtime.store import Entry
 from patchsweep.runtime.training import train
 from patchsweep.transforms.patch import Patch, to_bytes
-from patchsweep.transforms.ranges import Support
+from patchsweep.victims.base import Victim
 from patchsweep.victims.compiled import Compiled
+
+PARAMETERS = "parameters.safetensors"
 
 
 @dataclass(frozen=True)
 class BankFit:
     """What the banks of one attack share. Under DDP each process has a copy with its own `rank`."""
 
-    model: Model
+    victim: Victim
+    stand_in: StandIn | None
     bank_class: type[PatchBank]
     settings: Optimiser
     objective: Objective
-    support: Support
+    spec: PatchSpec  # Any one of the patches', for what they share.
     order: Sequence[Example]
     runtime: Runtime
+    starts: Mapping[PatchSpec, Entry] | None  # The fits to go on from. None if no later fit goes on from these.
     rank: int = 0
 
     def run(self, entries: Mapping[PatchSpec, Entry], compile_mode: str | None, bar: tqdm) -> None:
         """Fit one bank and store its patches. The caller holds the entries' locks."""
         trainer = self.runtime.trainer
-        bank = self.bank_class(self.model, list(entries), self.settings, self.objective, self.runtime.seed)
+        bank = self.bank_class(
+            list(entries), self.settings, self.victim, self.stand_in, self.objective, self.runtime.seed
+        )
+        if self.starts:
+            bank.resume([load_file(self.starts[spec].folder / PARAMETERS) for spec in entries])
         bank.keep_share(self.rank, trainer.devices)
         if compile_mode:  # Only the model, since the rendered window changes its size from step to step.
-            bank.run_victim = Compiled(self.model.differentiable, compile_mode)
+            bank.run_victim = Compiled(bank.run_victim, compile_mode)
         checkpoints = Checkpoints(self.runtime.store, entries.values(), trainer.checkpoint_seconds)
         train(bank, trainer, self._steps, callbacks=[_LossProgress(bar)], checkpoints=checkpoints)
         if bank.global_step != self.settings.steps:
@@ -53,10 +62,10 @@ class BankFit:
 
     @cached_property
     def _steps(self) -> TrainingSteps:
-        trainer, (height, width) = self.runtime.trainer, self.model.victim.image_size
+        trainer, (height, width) = self.runtime.trainer, self.victim.image_size
         order, batch_size = self.order[self.rank :: trainer.devices], self.settings.batch_size // trainer.devices
-        load = partial(self.bank_class.batch, self.model.victim, self.support, self.runtime)
-        bytes_per_pixel = 3 if self.support.location == "random" else 7
+        load = partial(self.bank_class.batch, self.victim, self.spec, self.runtime)
+        bytes_per_pixel = 3 if self.spec.support.location == "random" else 7
         if trainer.keeps_on_device(len(set(order)) * height * width * bytes_per_pixel):
             return ResidentSteps(order, batch_size, load, trainer.device)
         return TrainingSteps(order, batch_size, load)
@@ -67,6 +76,11 @@ class BankFit:
                 with entry.writing() as folder:
                     Patch(pixels, spec.shape, self.runtime.trainer.made_with()).save(folder / "patch.png")
                     bank.history(member).to_parquet(folder / "history.parquet")
+                    if self.starts is not None:
+                        learned = {
+                            name: one[member].detach().cpu() for name, one in bank.named_parameters(recurse=False)
+                        }
+                        save_file(learned, folder / PARAMETERS)
 
 
 class _LossProgress(Callback):

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import pandas as pd
 from torch import Tensor
 
+from patchsweep.attacks.stand_in import Model
 from patchsweep.data.example import Example
 from patchsweep.data.splits import Splits
 from patchsweep.runtime.settings import Runtime
@@ -24,22 +25,23 @@ from patchsweep.victims.classes import Classes
 
 # These controls have learned nothing, and show what covering the image does by itself.
 UNTRAINED = ("grey", "noise")
-
-
-class Model(Protocol):
-    """What an attack optimises against: a victim, with or without a defense."""
-
-    victim: Victim
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    def differentiable(self, images: Tensor) -> Any:
-        """Return the victim's raw outputs, with a gradient for the images."""
+# An attack has converged once doubling its effort gains less success than this.
+LEAST_GAIN = 0.03
+# Hard targets start slowly, so a success under this is no evidence of convergence.
+NEAR_ZERO = 0.1
 
 
 # Maps examples, their clean images, a cell and its ranges to the attacked images, and to any placements.
 Apply = Callable[[Sequence[Example], Tensor, Cell, Support], tuple[Tensor, Placements | None]]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard an attack tried."""
+
+    passes: float  # The images that the victim saw for a patch, or their mean for an attacked image.
+    converged: bool | None = None  # Whether more effort had stopped helping, where that is known.
+    stand_in: str | None = None  # What an aware patch was made against.
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,7 @@ class Perturbation:
     obtrusiveness: float | None = None
     history: pd.DataFrame | None = None
     save: Callable[[Path], None] | None = None  # Writes its picture.
+    effort: Effort | None = None
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,17 @@ class Attack(Option, ABC):
     is_universal: ClassVar[bool] = False
     # Whether it learns from the training images.
     is_fitted: ClassVar[bool] = False
+    # Whether it is the worst of several attacks, even on an undefended model.
+    is_ensemble: ClassVar[bool] = False
 
     @abstractmethod
     def run(
         self, model: Model, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
     ) -> AttackResult:
-        """Return, for the test images, a `trained` perturbation for each target and their controls."""
+        """Return, for the test images, a `trained` perturbation for each target and their controls.
+
+        There are no `targets` for an untargeted attack.
+        """
 
     def check(
         self, victim: Victim, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
@@ -99,9 +107,9 @@ class Attack(Option, ABC):
     def takes_targets(self, victim: Victim, threat: ThreatModel) -> bool:
         return False
 
-    def default_targets(self, classes: Classes, threat: ThreatModel) -> list[int]:
-        """Return the classes to attack if the user names none. An empty list leaves the choice to the victim."""
-        return []
+    def default_targets(self, classes: Classes, threat: ThreatModel) -> list[int] | None:
+        """Return the classes to attack if the user names none. None leaves the choice to the victim."""
+        return None
 
     def select(self, victim: Victim, splits: Splits) -> list[Example]:
         """Return the test images that can be tested."""
@@ -120,5 +128,13 @@ class Attack(Option, ABC):
         return self
 
     def knowing(self, defense: Option) -> "Attack":
-        """Return this attack for an attacker who knows the job's defense, as it was tuned."""
+        """Return the attack that makes the `trained` patches of a job with this defense, as it was tuned."""
         return self
+
+    def aware(self, task: Task) -> "Attack | None":
+        """Return the attack to run against the defended model, or None if its patches are made elsewhere."""
+        return self
+
+    def without_gradient(self) -> "Attack | None":
+        """Return the attack that takes this one's place on a victim that has no gradient, if there is one."""
+        return None

@@ -6,13 +6,14 @@ from typing import ClassVar
 
 import torch
 
-from patchsweep.attacks.base import Model
-from patchsweep.attacks.universal import UniversalAttack, UniversalPatch
+from patchsweep.attacks.stand_in import Model
+from patchsweep.attacks.universal import Targets, UniversalAttack, UniversalPatch
 from patchsweep.data.example import Example
 from patchsweep.data.splits import known_images
 from patchsweep.errors import InputError
 from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import UserPath
+from patchsweep.tasks.base import Task
 from patchsweep.transforms.patch import Patch, outline, to_bytes
 from patchsweep.transforms.ranges import Shape, Support
 from patchsweep.transforms.threat import ThreatModel
@@ -36,6 +37,9 @@ class FileAttack(UniversalAttack):
     def patch_shape(self) -> Shape:
         return self._patch().shape
 
+    def aware(self, task: Task) -> None:
+        return None
+
     def known_images(self) -> set[str]:
         return known_images(self._patch().about)
 
@@ -46,18 +50,20 @@ class FileAttack(UniversalAttack):
             return None
         return Support(tuple(about["rotation"]), tuple(about["scale"]), about["location"])
 
-    def default_targets(self, classes: Classes, threat: ThreatModel) -> list[int]:
+    def default_targets(self, classes: Classes, threat: ThreatModel) -> list[int] | None:
         if threat.any_class:  # On boxes of any class, the patch's own plays no part.
-            return []
+            return None
         about = self._patch().about
         if "target" not in about:
             raise InputError(f"The patch {self.path} does not say which class it was made for.")
+        if about["target"] is None:
+            return []
         # Another victim may number its classes differently; a name alone may be ambiguous.
         same_numbering = classes.names[about["target"] : about["target"] + 1] == [about["target_name"]]
         return [about["target"] if same_numbering else classes.index(about["target_name"])]
 
     def patches(
-        self, model: Model, threat: ThreatModel, targets: Sequence[int], train: Sequence[Example], runtime: Runtime
+        self, model: Model, threat: ThreatModel, targets: Targets, train: Sequence[Example], runtime: Runtime
     ) -> list[UniversalPatch]:
         patch = self._patch()
         return [UniversalPatch(target, patch, obtrusiveness=patch.obtrusiveness) for target in targets]

@@ -2,72 +2,79 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
-
-import pandas as pd
+from dataclasses import asdict, dataclass, replace
 
 from patchsweep.attacks.bank import Optimiser, PatchBank, PatchSpec
 from patchsweep.attacks.bank_fit import BankFit
-from patchsweep.attacks.base import Model
 from patchsweep.attacks.objective import Objective
 from patchsweep.attacks.ranks import fit_on_ranks
-from patchsweep.attacks.universal import UniversalPatch
+from patchsweep.attacks.stand_in import STAND_IN_VERSION, Model, StandIn
 from patchsweep.data.example import Example
-from patchsweep.data.splits import training_record
 from patchsweep.data.steps import training_order
 from patchsweep.runtime.fingerprints import code_fingerprint, is_shipped
 from patchsweep.runtime.hashing import digest
 from patchsweep.runtime.settings import Runtime
 from patchsweep.runtime.store import Entry, claimed
-from patchsweep.transforms.patch import Patch
-from patchsweep.victims.base import Victim
 
 log = logging.getLogger(__name__)
 # Raise this with any change to the code that alters a fitted patch, so that the old ones are not reused.
 METHOD_VERSION = 1
 
 
-def fit_patches(
-    model: Model,
-    specs: Sequence[PatchSpec],
-    settings: Optimiser,
-    objective: Objective,
-    train: Sequence[Example],
-    runtime: Runtime,
-    bank_class: type[PatchBank] = PatchBank,
-) -> list[UniversalPatch]:
-    """Return one patch per spec, read back from the store so that a first run and a repeat test the same bytes."""
-    order = training_order(train, settings.steps * settings.batch_size, runtime.seed)
-    salient = any(spec.support.location != "random" for spec in specs)
-    recipe = objective.recipe() | {
-        "method": METHOD_VERSION,
-        "optimiser": settings.model_dump(mode="json"),
-        "seed": runtime.seed,
-        "precision": runtime.trainer.arithmetic,
-        "victim": model.fingerprint,
-        "images": digest([(example.identity, example.label) if salient else example.identity for example in order]),
-    }
-    if not is_shipped(bank_class):
-        recipe["bank"] = code_fingerprint(bank_class)
-    entries = {spec: Entry(runtime.store, "patches", recipe | asdict(spec)) for spec in specs}
-    missing = {spec for spec in specs if not entries[spec].is_intact()}
-    log.info("Patches: %d from the store, %d to fit", len(specs) - len(missing), len(missing))
-    if missing:
-        fit = BankFit(model, bank_class, settings, objective, specs[0].support, order, runtime)
-        _fit(fit, [{spec: entries[spec] for spec in bank} for bank in _banks(fit, specs) if missing & {*bank}])
-    trained_on = training_record(set(order))
-    return [_load(spec, entries[spec], model.victim, trained_on) for spec in specs]
+@dataclass(frozen=True)
+class Fitter:
+    """What all the fits of one attack share."""
+
+    model: Model
+    settings: Optimiser
+    objective: Objective
+    train: Sequence[Example]
+    runtime: Runtime
+    bank_class: type[PatchBank] = PatchBank
+
+    def fit(
+        self, specs: Sequence[PatchSpec], stand_in: StandIn | None, starts: Mapping[PatchSpec, Entry] | None
+    ) -> tuple[dict[PatchSpec, Entry], set[Example]]:
+        """Return each patch's entry in the store, and the images that trained them. `starts` is as for BankFit."""
+        settings, runtime = self.settings, self.runtime
+        if stand_in:  # A defense's code need not compile, nor pass to other processes.
+            runtime = replace(runtime, trainer=runtime.trainer.model_copy(update={"devices": 1, "compile": False}))
+        order = training_order(self.train, settings.steps * settings.batch_size, runtime.seed)
+        salient = any(spec.support.location != "random" for spec in specs)
+        recipe = self.objective.recipe() | {
+            "method": METHOD_VERSION,
+            "optimiser": settings.recipe(),
+            "seed": runtime.seed,
+            "precision": runtime.trainer.arithmetic,
+            "victim": self.model.fingerprint,
+            "images": digest([(e.identity, e.label) if salient else e.identity for e in order]),
+        }
+        if not is_shipped(self.bank_class):
+            recipe["bank"] = code_fingerprint(self.bank_class)
+        if stand_in:
+            recipe["stand_in"] = [stand_in.name, STAND_IN_VERSION]
+
+        def entry(spec: PatchSpec) -> Entry:
+            start = {} if starts is None else {"start": starts[spec].checksums() if starts else None}
+            return Entry(runtime.store, "patches", recipe | asdict(spec) | start)
+
+        entries = {spec: entry(spec) for spec in specs}
+        missing = {spec for spec in specs if not entries[spec].is_intact()}
+        log.info("Patches: %d from the store, %d to fit", len(specs) - len(missing), len(missing))
+        if missing:
+            victim = self.model.victim
+            fit = BankFit(victim, stand_in, self.bank_class, settings, self.objective, specs[0], order, runtime, starts)
+            _fit(fit, [{spec: entries[spec] for spec in bank} for bank in _banks(fit, specs) if missing & {*bank}])
+        return entries, set(order)
 
 
 def _banks(fit: BankFit, specs: Sequence[PatchSpec]) -> Iterator[list[PatchSpec]]:
     """Group the specs into banks, whatever the store holds, since a patch's rounding depends on its bank."""
     for size in sorted({spec.size for spec in specs}):
         alike = [spec for spec in specs if spec.size == size]
-        most = fit.runtime.trainer.patches_per_bank(
-            fit.model.victim.bytes_per_image, len(alike), fit.settings.batch_size
-        )
+        most = fit.runtime.trainer.patches_per_bank(fit.victim.bytes_per_image, len(alike), fit.settings.batch_size)
         yield from (alike[start : start + most] for start in range(0, len(alike), most))
 
 
@@ -85,11 +92,3 @@ def _fit(fit: BankFit, banks: list[dict[PatchSpec, Entry]]) -> None:
                 fit_on_ranks(fit, bank, compile_mode)
             else:
                 fit.run(bank, compile_mode, bar)
-
-
-def _load(spec: PatchSpec, entry: Entry, victim: Victim, trained_on: dict[str, list[str]]) -> UniversalPatch:
-    """Read a stored patch, and add the names, which are no part of its key."""
-    patch = Patch.load(entry.folder / "patch.png", allow_transparent=True)
-    names = {"target": spec.target, "target_name": victim.classes.names[spec.target], "victim": victim.name}
-    patch = replace(patch, about=names | asdict(spec.support) | patch.about | trained_on)
-    return UniversalPatch(spec.target, patch, history=pd.read_parquet(entry.folder / "history.parquet"))

@@ -7,8 +7,9 @@ from unicodedata import normalize
 
 from torch import Tensor
 
-from patchsweep.attacks.base import Attack, AttackResult, Model, Perturbation
+from patchsweep.attacks.base import Attack, AttackResult, Perturbation
 from patchsweep.attacks.per_image import PerImageAttack
+from patchsweep.attacks.stand_in import Model
 from patchsweep.data.example import Example, load_batch
 from patchsweep.data.listing import every_image
 from patchsweep.data.results import short_key
@@ -31,6 +32,9 @@ class FolderAttack(Attack):
 
     def unused_settings(self, task: Task) -> tuple[str, ...]:
         return (*super().unused_settings(task), "scenario")
+
+    def aware(self, task: Task) -> None:
+        return None
 
     def for_tuning(self, task: Task) -> Attack:
         return PerImageAttack.parse({})

@@ -4,32 +4,30 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
 
 from patchsweep.attacks.bank import Optimiser, PatchBank, PatchSpec
-from patchsweep.attacks.base import Model
 from patchsweep.attacks.eot import MIN_SIZE, OptimisedPatch
-from patchsweep.attacks.fitting import fit_patches
-from patchsweep.attacks.universal import UniversalPatch
-from patchsweep.data.example import Example, load_batch
+from patchsweep.attacks.stand_in import Model
+from patchsweep.attacks.universal import Targets, UniversalPatch
+from patchsweep.data.example import Example
 from patchsweep.data.splits import Splits
 from patchsweep.data.steps import Batch
 from patchsweep.errors import InputError
 from patchsweep.runtime.hashing import random_stream
 from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Many
-from patchsweep.tasks.objectness import objectness_loss
+from patchsweep.tasks.objectness import objectness_loss, score_loss
 from patchsweep.transforms.boxes import mirrored
 from patchsweep.transforms.on_boxes import PIECES, boxes_to_patch, cut_for, lay_out
-from patchsweep.transforms.ranges import Support
 from patchsweep.transforms.scenarios import Scenario
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
-from patchsweep.victims.clean import clean_predictions, with_clean_predictions
+from patchsweep.victims.clean import with_clean_predictions
 
 Level = Annotated[float, Field(ge=0, le=1)]
 # Printers reach neither black nor pure light. A measured palette should replace these.
@@ -56,6 +54,11 @@ class HidingOptimiser(Optimiser):
     nps_weight: NonNegativeFloat
     palette: Many[tuple[Level, Level, Level]]
     jitter: bool
+    lowers: Literal["score", "objectness"]
+
+    def recipe(self) -> dict[str, Any]:
+        # Stored patches from before this key existed lowered the objectness.
+        return self.model_dump(mode="json", exclude={"lowers"} if self.lowers == "objectness" else None)
 
 
 class _InScenario(HidingOptimiser):
@@ -68,23 +71,19 @@ class HidingBank(PatchBank):
     settings: _InScenario
     palette: Tensor
 
-    def __init__(self, model: Model, specs: Sequence[PatchSpec], settings: _InScenario, *others: Any) -> None:
-        super().__init__(model, specs, settings, *others)
+    def __init__(self, specs: Sequence[PatchSpec], settings: _InScenario, *others: Any) -> None:
+        super().__init__(specs, settings, *others)
         [self.spec] = specs
         self.register_buffer("palette", torch.tensor(settings.palette or MUTED_COLOURS))
 
     def forward(self) -> Tensor:
         return cut_for(self.settings.scenario, super().forward())
 
-    @staticmethod
-    def batch(victim: Victim, support: Support, runtime: Runtime, examples: Sequence[Example]) -> Batch:
-        return Batch(load_batch(examples, victim.preprocessing), boxes=clean_predictions(victim, examples, runtime))
-
     def patched_and_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         settings, random = self.settings, random_stream(self.seed, "hiding step", self.global_step)
         images, boxes = (
             batch.images,
-            [boxes_to_patch(own, self.spec.target, settings.scenario) for own in batch.boxes or ()],
+            [boxes_to_patch(own, self.spec.target, settings.scenario) for own in batch.clean or ()],
         )
         if random.random() < 1 / 2:
             images, boxes = images.flip(3), [mirrored(own, images.shape[3]) for own in boxes]
@@ -96,7 +95,11 @@ class HidingBank(PatchBank):
                 patch = torch.cat([colour.clamp(0, 1), patch[3:]])
             pieces = lay_out(boxes, drawn.angle, drawn.scale, settings.scenario, self.spec.shape, images.shape[2:])
             patched = pieces.pasted(images, patch)
-        usual = partial(objectness_loss, image_size=self.victim.image_size, temperature=settings.temperature)
+        usual = partial(
+            score_loss if settings.lowers == "score" else objectness_loss,
+            image_size=self.victim.image_size,
+            temperature=settings.temperature,
+        )
         loss = (self.objective.loss or usual)(self.run_victim(patched), boxes).mean()
         variation, unprintable = total_variation(self.colour[0]), non_printability(self.colour[0], self.palette)
         self.record(loss=loss, total_variation=variation, non_printability=unprintable)
@@ -111,32 +114,34 @@ class HidingAttack(OptimisedPatch, HidingOptimiser):
         self, victim: Victim, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
     ) -> None:
         super().check(victim, threat, targets, splits, runtime)
-        for target in targets:
+        for target in list[int | None](targets) or [None]:
             if next(_images_with(target, victim, splits.train, runtime), None) is None:
+                name = "object" if target is None else victim.classes.names[target]
                 raise InputError(
-                    f"The victim finds no {victim.classes.names[target]} in the {len(splits.train)} training "
+                    f"The victim finds no {name} in the {len(splits.train)} training "
                     "images, so no patch can learn to hide one. Change data.root, or target.classes."
                 )
 
     def patches(
-        self, model: Model, threat: ThreatModel, targets: Sequence[int], train: Sequence[Example], runtime: Runtime
+        self, model: Model, threat: ThreatModel, targets: Targets, train: Sequence[Example], runtime: Runtime
     ) -> list[UniversalPatch]:
-        settings = _InScenario(**self.model_dump(include=set(HidingOptimiser.model_fields)), scenario=threat.scenario)
-        victim, objective = model.victim, self.objective(model.victim)
+        settings, victim = _InScenario(**self.optimiser_keys(HidingOptimiser), scenario=threat.scenario), model.victim
         diagonal = TYPICAL_DIAGONAL * min(victim.image_size)
         side = PIECES[threat.scenario][0] * sum(threat.support.scale) / 2 * diagonal
         patches = []
         for target in targets:
             examples = list(
-                itertools.islice(_images_with(target, victim, train, runtime), self.steps * self.batch_size)
+                itertools.islice(_images_with(target, victim, train, runtime), self.longest * self.batch_size)
             )
             spec = PatchSpec(target, threat.support, self.shape, self.size or max(MIN_SIZE, round(side)))
-            [fitted] = fit_patches(model, [spec], settings, objective, examples, runtime, HidingBank)
+            [fitted] = self.fit(model, threat, [spec], examples, runtime, settings, HidingBank)
             patch = replace(fitted.patch, about=fitted.patch.about | {"scenario": threat.scenario})
             patches.append(replace(fitted, patch=patch))
         return patches
 
 
-def _images_with(target: int, victim: Victim, examples: Sequence[Example], runtime: Runtime) -> Iterator[Example]:
+def _images_with(
+    target: int | None, victim: Victim, examples: Sequence[Example], runtime: Runtime
+) -> Iterator[Example]:
     pairs = with_clean_predictions(victim, examples, runtime)
-    return (example for example, boxes in pairs if target in victim.task.class_indices(boxes))
+    return (example for example, boxes in pairs if len(boxes_to_patch(boxes, target, "single")))

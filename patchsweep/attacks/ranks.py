@@ -27,7 +27,7 @@ from patchsweep.runtime.store import Entry
 
 def fit_on_ranks(fit: BankFit, entries: Mapping[PatchSpec, Entry], compile_mode: str | None) -> None:
     devices = fit.runtime.trainer.devices
-    fit.model.victim.cpu().original.cpu()
+    fit.victim.cpu().original.cpu()
     torch.cuda.empty_cache()
     # Plain pickling, since PyTorch's own would put the weights in shared memory, of which containers have little.
     work = pickle.dumps((fit, entries, compile_mode))

@@ -12,11 +12,10 @@ from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from patchsweep.attacks.bank import Optimiser, PatchBank, PatchSpec, Steps
-from patchsweep.attacks.base import Model
 from patchsweep.attacks.eot import MIN_SIZE, EotAttack
-from patchsweep.attacks.fitting import fit_patches
 from patchsweep.attacks.gamma import GammaBudget, GammaSchedule
-from patchsweep.attacks.universal import UniversalPatch
+from patchsweep.attacks.stand_in import Model, is_defended
+from patchsweep.attacks.universal import Targets, UniversalPatch
 from patchsweep.data.example import Example
 from patchsweep.errors import InputError, some_of
 from patchsweep.runtime.settings import Runtime
@@ -54,10 +53,15 @@ class TranslucentBank(PatchBank):
     gamma: Tensor
     normalises_gradient = False
 
-    def __init__(self, model: Model, specs: Sequence[PatchSpec], settings: TranslucentOptimiser, *others: Any) -> None:
-        super().__init__(model, specs, settings, *others)
+    def __init__(self, specs: Sequence[PatchSpec], settings: TranslucentOptimiser, *others: Any) -> None:
+        super().__init__(specs, settings, *others)
         self.start = max(START_OPACITY, 0 if isinstance(settings.control, Schedule) else settings.control)
         self.mask = nn.Parameter(torch.full_like(self.outline, self.start))
+
+    def resume(self, parameters: Sequence[dict[str, Tensor]]) -> None:
+        super().resume(parameters)
+        if not isinstance(budget := self.settings.control, Schedule):
+            self.start = budget
 
     def opacity(self) -> Tensor:
         return self.outline * self.mask
@@ -84,6 +88,8 @@ class TranslucentBank(PatchBank):
 
 
 class TranslucentAttack(EotAttack):
+    first_steps = 800
+
     obtrusiveness: Annotated[float, Field(gt=0, le=1)] | None
     schedule: Schedule
     control_steps: Steps | None
@@ -92,26 +98,27 @@ class TranslucentAttack(EotAttack):
         return "square"  # The control's, whatever the translucent patch's.
 
     def patches(
-        self, model: Model, threat: ThreatModel, targets: Sequence[int], train: Sequence[Example], runtime: Runtime
+        self, model: Model, threat: ThreatModel, targets: Targets, train: Sequence[Example], runtime: Runtime
     ) -> list[UniversalPatch]:
-        specs, optimiser = self.specs(model.victim, threat, targets), self.optimiser()
-        objective = self.objective(model.victim)
-        settings = TranslucentOptimiser(**optimiser.model_dump(), control=self.obtrusiveness or self.schedule)
-        fitted = fit_patches(model, specs, settings, objective, train, runtime, TranslucentBank)
+        specs = self.specs(model.victim, threat, targets)
+        settings = TranslucentOptimiser(**self.optimiser_keys(), control=self.obtrusiveness or self.schedule)
+        fitted = self.fit(model, threat, specs, train, runtime, settings, TranslucentBank)
         trained = [replace(one, obtrusiveness=one.patch.obtrusiveness) for one in fitted]
+        if is_defended(model):  # The opaque control belongs to the unaware patch.
+            return trained
 
         # A patch that faded to nothing has no opaque equal.
         visible = [(spec, c.patch.obtrusiveness) for spec, c in zip(specs, trained, strict=True) if c.obtrusiveness]
-        for_controls = optimiser.model_copy(update={"steps": self.control_steps or self.steps})
+        for_controls = self.model_copy(update={"steps": self.control_steps or self.steps})
         opaque = [_opaque_equal(spec, opacity) for spec, opacity in visible]
-        controls = fit_patches(model, opaque, for_controls, objective, train, runtime)
+        controls = for_controls.fit(model, threat, opaque, train, runtime) if opaque else []
         return trained + [
             replace(control, kind="opaque", obtrusiveness=opacity, scale_factor=math.sqrt(opacity))
             for control, (_, opacity) in zip(controls, visible, strict=True)
         ]
 
     def warnings(self, victim: Victim, threat: ThreatModel, patches: Sequence[UniversalPatch]) -> list[str]:
-        names = victim.classes.names
+        names = dict[int | None, str](enumerate(victim.classes.names)) | {None: "no target"}
         trained = {names[c.target]: c for c in patches if c.kind == "trained"}
         opacities = {name: one.patch.obtrusiveness for name, one in trained.items()}
         warnings = []

@@ -11,7 +11,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from patchsweep.attacks.base import UNTRAINED, Attack, AttackResult, Model, Perturbation
+from patchsweep.attacks.base import UNTRAINED, Attack, AttackResult, Effort, Perturbation
+from patchsweep.attacks.stand_in import Model
 from patchsweep.data.example import Example
 from patchsweep.data.results import short_key
 from patchsweep.data.splits import Splits
@@ -27,17 +28,21 @@ from patchsweep.victims.base import Victim
 from patchsweep.victims.clean import clean_predictions
 from patchsweep.victims.saliency import stored_saliency
 
+# Classes, or None alone for an untargeted patch.
+Targets = Sequence[int | None]
+
 
 @dataclass(frozen=True, eq=False)
 class UniversalPatch:
-    """A patch for one target. `scale_factor` multiplies every test scale, for a control that matches another patch."""
+    """A patch for one target or none. `scale_factor` multiplies every test scale, to match another patch's cover."""
 
-    target: int
+    target: int | None
     patch: Patch
     kind: str = "trained"
     history: pd.DataFrame | None = None
     obtrusiveness: float | None = None
     scale_factor: float = 1
+    effort: Effort | None = None
 
 
 class UniversalAttack(Attack):
@@ -48,7 +53,7 @@ class UniversalAttack(Attack):
 
     @abstractmethod
     def patches(
-        self, model: Model, threat: ThreatModel, targets: Sequence[int], train: Sequence[Example], runtime: Runtime
+        self, model: Model, threat: ThreatModel, targets: Targets, train: Sequence[Example], runtime: Runtime
     ) -> list[UniversalPatch]:
         """Return one patch for each target, and any controls that have to be fitted."""
 
@@ -58,8 +63,15 @@ class UniversalAttack(Attack):
     def takes_targets(self, victim: Victim, threat: ThreatModel) -> bool:
         return True
 
+    def validated_on(self, validation: Sequence[Example]) -> "UniversalAttack":
+        """Return this attack with the images by which it may judge its patches."""
+        return self
+
     def trained_for(self, victim: Victim, threat: ThreatModel) -> Support | None:
         return threat.support
+
+    def notes(self, splits: Splits) -> list[str]:
+        return []
 
     def warnings(self, victim: Victim, threat: ThreatModel, patches: Sequence[UniversalPatch]) -> list[str]:
         return []
@@ -67,10 +79,12 @@ class UniversalAttack(Attack):
     def run(
         self, model: Model, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
     ) -> AttackResult:
-        victim, patches = model.victim, self.patches(model, threat, targets, splits.train, runtime)
+        victim = model.victim
+        patches = self.validated_on(splits.validation).patches(model, threat, targets or [None], splits.train, runtime)
         controls = [one for patch in patches if patch.kind == "trained" for one in _controls(patch, runtime.seed)]
         perturbations = placed(patches + controls, victim, threat, splits.test, runtime)
-        return AttackResult(perturbations, [], self.warnings(victim, threat, patches), self.trained_for(victim, threat))
+        warnings = self.warnings(victim, threat, patches)
+        return AttackResult(perturbations, self.notes(splits), warnings, self.trained_for(victim, threat))
 
 
 def placed(
@@ -102,7 +116,13 @@ def placed(
         keys, objects = places(one.target if task.places_on_objects else None)
         looks = [pixels_digest(one.patch.pixels), one.patch.shape, one.scale_factor]
         recipe = {"patch": looks, "scenario": threat.scenario, "seed": runtime.seed}
-        extras = (objects, one.obtrusiveness, one.history, None if one.kind in UNTRAINED else one.patch.save)
+        extras = (
+            objects,
+            one.obtrusiveness,
+            one.history,
+            None if one.kind in UNTRAINED else one.patch.save,
+            one.effort,
+        )
         return Perturbation(one.kind, one.target, recipe, keys, partial(apply, one, objects), *extras)
 
     return list(map(perturbation, patches))

@@ -119,8 +119,9 @@ class RunFolder:
                     )
 
     def _is_job_file(self, name: str, settings: dict[str, Any]) -> bool:
-        if name == layout.UNTARGETED_PATCH:  # Users give their own patches this name, so it clashes only if it must.
-            return self._task == "evaluate" and settings["attack"]["name"] == "per_image"
+        if name == layout.patch_file(None):  # Users give their own patches this name, so it clashes only if it must.
+            is_per_image = settings["attack"]["name"] in ("per_image", "worst_case", "black_box")
+            return self._task == "evaluate" and (is_per_image or settings["target"].get("untargeted", False))
         return self._task in JOBS and re.sub(r"\d+", "0", name) in {layout.STATUS, *layout.JOB_FILES[self._task]}
 
     def _is_written(self, folder: Path, name: str) -> bool:

@@ -1,5 +1,6 @@
 """`task=evaluate`: building an evaluation from a job's settings."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,9 @@ from patchsweep.errors import InputError
 from patchsweep.evaluation.job import Evaluation
 from patchsweep.victims.accuracy import check_accuracy
 from patchsweep.victims.base import Victim
+from patchsweep.victims.classes import Classes
 
+log = logging.getLogger(__name__)
 TARGETS_PER_JOB = 25
 
 
@@ -16,7 +19,9 @@ def checked(config: dict[str, Any], victim: Victim | None = None) -> Evaluation:
     """Raise InputError for whatever is wrong with the job, with the cheap checks first. `victim` saves loading it."""
     settings = Settings.parse(config)
     _check_settings(settings)
-    victim, attack, runtime = victim or settings.victim.load(), settings.attack, settings.runtime()
+    victim, runtime = victim or settings.victim.load(), settings.runtime()
+    settings, replaced = _suited_to(victim, settings)
+    attack = settings.attack
     targets = _targets(settings, victim)
     splits = settings.splits(victim, victim.classes.index, fitting=attack.is_fitted)
     check_accuracy(victim, splits, settings.victim.min_accuracy, runtime)
@@ -25,7 +30,17 @@ def checked(config: dict[str, Any], victim: Victim | None = None) -> Evaluation:
     splits = settings.tested(victim, replace(splits, test=usable, notes=splits.notes + notes))
     threat = replace(settings.threat, patch_bound=attack.patch_bound(victim, settings.threat))
     job = Evaluation(
-        victim, attack, settings.defense, threat, targets, splits, settings.test, settings.tuning.images, runtime
+        victim,
+        attack,
+        settings.defense,
+        threat,
+        targets,
+        splits,
+        settings.test,
+        settings.tuning.images,
+        runtime,
+        settings.aware,
+        replaced,
     )
     job.check()
     return job
@@ -56,12 +71,27 @@ def _check_settings(settings: Settings) -> None:
         settings.test.check_fit(task, support, shape)
 
 
+def _suited_to(victim: Victim, settings: Settings) -> tuple[Settings, str | None]:
+    """Give a victim without a gradient the black-box attack, and return the name of the attack that it replaces.
+
+    That attack is untargeted on a classifier, so it would not answer a user who names a target.
+    """
+    is_aimed = not victim.task.places_on_objects and (settings.target.classes is not None or settings.target.sample)
+    if is_aimed or (other := settings.attack.without_gradient()) is None or victim.has_gradient:
+        return settings, None
+    log.warning("The victim has no gradient, so attack=%s runs in place of attack=%s", other.name, settings.attack.name)
+    return settings.model_copy(update={"attack": other}), settings.attack.name
+
+
 def _targets(settings: Settings, victim: Victim) -> list[int]:
     attack, threat = settings.attack, settings.threat
     if attack.takes_targets(victim, threat):
-        return settings.target.resolve(
-            victim.classes, lambda own: attack.default_targets(own, threat) or [own.index(victim.default_target)]
-        )
+
+        def default(classes: Classes) -> list[int]:
+            own = attack.default_targets(classes, threat)
+            return [classes.index(victim.default_target)] if own is None else own
+
+        return settings.target.resolve(victim.classes, default)
     if settings.target.classes is not None or settings.target.sample:
         raise InputError(f"attack={attack.name} is untargeted here. Leave target out, or choose a universal attack.")
     return []

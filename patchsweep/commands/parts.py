@@ -14,7 +14,7 @@ from patchsweep.runtime.files import read_json, write_json
 
 # Rows of parts that differ in these would not be one measurement.
 AGREED = ("weights", "preprocessing", "images", "precision", "defense", "tuning")
-GATHERED = ("targets", "notes", "warnings")
+GATHERED = ("targets", "efforts", "notes", "warnings")
 
 
 def join_parts(parts: Sequence[Path], folder: Path) -> None:

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from patchsweep.errors import InputError
+from patchsweep.report.checks import checks
 from patchsweep.report.cost import cost_table
 from patchsweep.report.figures import SavedFigure, save_figures
-from patchsweep.report.leaderboard import boards_text, write_boards
+from patchsweep.report.leaderboard import leaderboard_for_terminal, write_leaderboard
 from patchsweep.report.page import write_page
+from patchsweep.report.paper_tables import boards_text, write_boards
 from patchsweep.report.stealth import stealth_table
 from patchsweep.report.sweep import Sweep, read_sweeps
 from patchsweep.report.tables import terminal_text, write_tables
@@ -41,7 +43,12 @@ class ReportTask(Schema):
 
 def write_report(sweep: Sweep, folder: Path) -> list[SavedFigure]:
     with manifest.publishing(folder) as draft:
-        write_tables(sweep, draft, {"stealth.csv": stealth_table(sweep), "cost.csv": cost_table(sweep)})
+        write_tables(
+            sweep,
+            draft,
+            {"stealth.csv": stealth_table(sweep), "cost.csv": cost_table(sweep), "checks.csv": checks(sweep)},
+        )
+        write_leaderboard(sweep, draft)
         write_boards(sweep, draft)
         figures = save_figures(sweep, draft)
         write_page(sweep, figures, draft)
@@ -51,5 +58,8 @@ def write_report(sweep: Sweep, folder: Path) -> list[SavedFigure]:
 def publish(sweep: Sweep, folder: Path, logger: LoggerSettings) -> None:
     """Write the tables, figures and page into `folder`, print the headline table, and tell W&B."""
     figures = write_report(sweep, folder)
-    print(f"\n{terminal_text(sweep)}\n\n{boards_text(sweep)}Report: {folder / layout.PAGE}", flush=True)
+    print(
+        f"\n{terminal_text(sweep)}\n\n{boards_text(sweep)}{leaderboard_for_terminal(sweep)}Report: {folder / layout.PAGE}",
+        flush=True,
+    )
     log_sweep(logger, sweep, figures, folder)

@@ -45,6 +45,7 @@ class ScenarioSettings(Schema):
 class Settings(Schema):
     task: Literal["evaluate", "scan", "finetune", "train_detector"]
     seed: int
+    aware: bool
     store: UserPath
     targets_per_job: PositiveInt | None
     data: Component[DataSource]

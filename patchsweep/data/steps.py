@@ -18,15 +18,15 @@ DECODED_TOGETHER = 32
 
 
 class Batch(NamedTuple):
-    """Images, with what places a patch on them. Boxes stay on the host, which lays the patches out."""
+    """Images, with what places a patch on them. Their `clean` predictions stay on the host, which lays patches out."""
 
     images: Tensor
     saliency: Tensor | None = None
-    boxes: Sequence[Tensor] | None = None
+    clean: Sequence[Tensor] | None = None
 
     def to(self, device: torch.device | str) -> "Batch":
         images, saliency = (part if part is None else part.to(device, non_blocking=True) for part in self[:2])
-        return Batch(images, saliency, self.boxes)  # type: ignore[arg-type]
+        return Batch(images, saliency, self.clean)  # type: ignore[arg-type]
 
 
 def training_order(examples: Sequence[Example], count: int, seed: int) -> list[Example]:
@@ -73,20 +73,20 @@ class ResidentSteps(TrainingSteps):
         starts = range(0, len(self.distinct), DECODED_TOGETHER)
         loaded = (self.load(self.distinct[start : start + DECODED_TOGETHER]) for start in starts)
         as_bytes = (part._replace(images=part.images.mul(255).round().byte()).to(self.device) for part in loaded)
-        images, saliency, boxes = zip(*as_bytes, strict=True)
+        images, saliency, clean = zip(*as_bytes, strict=True)
         return Batch(
             torch.cat(images),
             None if saliency[0] is None else torch.cat(saliency),
-            None if boxes[0] is None else list(itertools.chain(*boxes)),
+            None if clean[0] is None else list(itertools.chain(*clean)),
         )
 
     def batches(self, first_step: int) -> Iterator[Batch]:
-        images, saliency, boxes = self._held
+        images, saliency, clean = self._held
         row_of = {example: row for row, example in enumerate(self.distinct)}
         steps = torch.tensor([row_of[example] for example in self.order]).view(-1, self.batch_size)[first_step:]
         for on_host, rows in zip(steps.tolist(), steps.to(self.device), strict=True):
             yield Batch(
                 images[rows].float().div_(255),
                 None if saliency is None else saliency[rows],
-                None if boxes is None else [boxes[row] for row in on_host],
+                None if clean is None else [clean[row] for row in on_host],
             )

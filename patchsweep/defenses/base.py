@@ -2,9 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -14,8 +14,10 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.example import Example, check_batch, load_batch
 from patchsweep.data.splits import Splits, known_images, training_record
+from patchsweep.defenses.stand_ins import change_alarm, through_victim_calls
 from patchsweep.errors import InputError
 from patchsweep.runtime import layout
 from patchsweep.runtime.devices import float32_arithmetic
@@ -29,6 +31,8 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
 from patchsweep.victims.record import write_with_victim
 
+# An attack on one image has to defeat this many draws of a defense that may be random, and averages over as many.
+DRAWS = 4
 T = TypeVar("T")
 # A hyperparameter's one value, or the values to tune it over, with the usual one first.
 Candidates = Annotated[Many[T], Field(min_length=1, max_length=64, validate_default=True)]
@@ -204,6 +208,28 @@ class DefendedModel:
         with torch.no_grad(), float32_arithmetic():
             change = self.purify(images.detach().clone()) - images
         return self.victim(images + change)
+
+    @property
+    def is_costly(self) -> bool:
+        return False
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        """Return what an aware attack tries. These need nothing but `purify`, or else `predict`."""
+        kind, found = type(self), []
+        if purifies := kind.purify is not DefendedModel.purify:
+            # Where a mask covers the patch, a straight-through gradient has no effect to learn from.
+            found.append(StandIn("unchanged input", self.victim, partial(change_alarm, self.purify)))
+        if purifies or kind.differentiable is not DefendedModel.differentiable:
+            return [StandIn("straight through", self.differentiable), *found]
+        return [StandIn("sampled inputs", partial(through_victim_calls, self.victim, self.predict))]
+
+    def judges(self) -> list[Callable[[Tensor], Predictions]]:
+        return [self.predict] * (1 if is_shipped(self) else DRAWS)
+
+    def without_defense(self) -> "DefendedModel":
+        from patchsweep.defenses.none import Undefended  # That module needs this one.
+
+        return Undefended(self.victim)
 
     def screen(self, views: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scores and the flags of crops that together cover one picture, for a defense that flags."""

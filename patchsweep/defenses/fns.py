@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits
 from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState
 from patchsweep.errors import InputError
@@ -89,6 +90,9 @@ class FnsModel(DefendedModel):
     def differentiable(self, images: Tensor) -> Any:
         """The suppression has a gradient of its own."""
         return self.editor.outputs(images, partial(self._edited, self.value), self.victim)
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        return [StandIn("exact gradient", self.differentiable)]
 
     def _edited(self, limits: Tensor | float, position: int, features: Tensor) -> Tensor:
         return suppress_norms(features, limits * self.factors[position], self.defense.variant, self.defense.decay)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.defenses.base import DefendedModel, Defense, DefenseOutput, DefenseState
 from patchsweep.runtime.hashing import digest
 from patchsweep.tasks.base import Predictions
+from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
 
 
@@ -36,6 +38,15 @@ class Undefended(DefendedModel):
 
     def differentiable(self, images: Tensor) -> Any:
         return self.victim(images)
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        return [StandIn("none", self.victim)]
+
+    def judges(self) -> list[Callable[[Tensor], Predictions]]:
+        return [self.victim.predict]
+
+    def without_defense(self) -> Self:
+        return self
 
     def export(self, folder: Path) -> None:
         """There is nothing to keep."""

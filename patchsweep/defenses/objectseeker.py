@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -10,8 +10,10 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torchvision.ops import box_area
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState
 from patchsweep.transforms.boxes import CLASS, CORNERS, SCORE
+from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
 from patchsweep.victims.object_detector import ObjectDetector
 
@@ -58,6 +60,21 @@ def with_new_boxes(base: Tensor, masked: Tensor, fragment_ioa: float) -> Tensor:
 
 class ObjectSeekerModel(DefendedModel):
     victim: ObjectDetector
+
+    @property
+    def is_costly(self) -> bool:
+        return True
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        """An object has to stay hidden in the whole image and in every masked copy, so each step draws one of them."""
+        masks = list(halves(self.victim.image_size, self.defense.lines))
+        masks += [(slice(0), slice(0))] * max(1, len(masks) // 2)
+
+        def differentiable(images: Tensor) -> Any:
+            drawn = torch.randint(len(masks), (len(images),)).tolist()
+            return self.victim(torch.stack([_blackened(one, *masks[n]) for one, n in zip(images, drawn, strict=True)]))
+
+        return [StandIn("sampled masks", differentiable, draws=2)]
 
     def predict_at(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
         [base] = self.victim.predict(image[None])

@@ -10,6 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits
 from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState, PatchSize, patch_side
 from patchsweep.errors import InputError
@@ -60,24 +61,31 @@ def double_masking(classify: Classify, masks: Sequence[Mask], together: int) -> 
     for mask, label in labels.items():
         # Masks that gave a third label are the likeliest to refute this one, so they go first.
         others = sorted((other for other in masks if other != mask), key=lambda m: labels[m] in (majority, label))
-        if label != majority and _all_give(label, classify, [(mask, other) for other in others], together):
+        if label != majority and not _first_other(label, classify, [(mask, other) for other in others], together):
             return label
     return majority
 
 
 def is_certified(classify: Classify, masks: Sequence[Mask], together: int) -> bool:
     """Say whether every mask and every pair of masks gives one label."""
-    [label] = classify([(masks[0],)])
+    return dissenting(classify, masks, together, classify([(masks[0],)])[0]) is None
+
+
+def dissenting(classify: Classify, masks: Sequence[Mask], together: int, label: int) -> tuple[Mask, ...] | None:
+    """Return the first mask or pair of masks that gives another label."""
     # Two masks near the centre hide the most of a typical object, so those pairs fail soonest.
     middle = [(first[0] + last[1]) / 2 for first, last in zip(masks[0], masks[-1], strict=True)]
     away = {mask: math.dist([sum(span) / 2 for span in mask], middle) for mask in masks}
     pairs = sorted(combinations(masks, 2), key=lambda pair: away[pair[0]] + away[pair[1]])
-    return _all_give(label, classify, [*((mask,) for mask in masks[1:]), *pairs], together)
+    return _first_other(label, classify, [*((mask,) for mask in masks), *pairs], together)
 
 
-def _all_give(label: int, classify: Classify, maskings: Sequence[tuple[Mask, ...]], together: int) -> bool:
-    starts = range(0, len(maskings), together)
-    return all(set(classify(maskings[start : start + together])) == {label} for start in starts)
+def _first_other(
+    label: int, classify: Classify, maskings: Sequence[tuple[Mask, ...]], together: int
+) -> tuple[Mask, ...] | None:
+    batches = (maskings[start : start + together] for start in range(0, len(maskings), together))
+    pairs = (pair for batch in batches for pair in zip(batch, classify(batch), strict=True))
+    return next((masking for masking, given in pairs if given != label), None)
 
 
 class PatchCleanserModel(DefendedModel):
@@ -96,6 +104,31 @@ class PatchCleanserModel(DefendedModel):
     def certify(self, images: Tensor) -> Tensor:
         masks, together = self._masks(self.value), self.victim.copies_per_batch
         return torch.tensor([is_certified(self._classifier(image), masks, together) for image in images])
+
+    @property
+    def is_costly(self) -> bool:
+        return True
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        """A patch has to win the vote of the masks that miss it, so each step draws one mask."""
+        masks = self._masks(self.value)
+
+        def differentiable(images: Tensor) -> Any:
+            drawn = torch.randint(len(masks), (len(images),)).tolist()
+            return self.victim(
+                torch.stack([self._masked(one, [masks[n]]) for one, n in zip(images, drawn, strict=True)])
+            )
+
+        is_covered = threat.scenario in ("single", "triangle") and threat.patch_bound <= self.bound
+        return [StandIn("sampled masks", differentiable, weak_places=self._weak_places if is_covered else None)]
+
+    def _weak_places(self, image: Tensor) -> Tensor:
+        """The mask that covers the patch restores the label, unless it errs alone or with some second mask."""
+        label, places = int(self.victim.predict(image[None])[0]), torch.zeros(image.shape[1:], dtype=torch.bool)
+        masking = dissenting(self._classifier(image), self._masks(self.value), self.victim.copies_per_batch, label)
+        for rows, columns in (masking or ())[:1]:
+            places[slice(*rows), slice(*columns)] = True
+        return places
 
     def _masks(self, per_axis: float) -> list[Mask]:
         return covering_masks(self.victim.image_size, self.bound, int(per_axis))

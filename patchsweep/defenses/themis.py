@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits
 from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState, PatchSize, patch_side
 from patchsweep.runtime.settings import Runtime
@@ -23,6 +24,8 @@ from patchsweep.victims.features import feature_extractor
 from patchsweep.victims.layers import FeatureEditor
 
 MOST_OVERLAP = 0.3
+# The width of the stand-in's soft threshold, over the map's maximum, and how far under θ it keeps each window.
+SOFTNESS, SAFE_MARGIN = 0.03, 0.2
 # The top row and the left column, in cells.
 Window = tuple[int, int]
 
@@ -96,6 +99,18 @@ class ThemisModel(DefendedModel):
         distinct = list(dict.fromkeys(chain(*chosen)))
         occluded = dict(zip(distinct, self._occluded(image, distinct), strict=True))
         return [self._combined(own, [occluded[window] for window in windows]) for windows in chosen]
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        return [StandIn("sparse features", self.victim, self._alarm)]
+
+    def _alarm(self, attacked: Tensor, clean: Tensor) -> Tensor:
+        """Measure the densest window. One high peak also makes the other cells unimportant."""
+        maps = self.extractor.tracked_maps(attacked)[:, None]
+        relative = maps / maps.amax(dim=(2, 3), keepdim=True).clamp(min=1e-12)
+        density = ((relative - self.value) / SOFTNESS).sigmoid()
+        for shape in ((self.side, 1), (1, self.side)):
+            density = functional.avg_pool2d(density, shape, 1)
+        return (density.amax(dim=(1, 2, 3)) - self.defense.theta + SAFE_MARGIN).relu() / SAFE_MARGIN
 
     def _occluded(self, image: Tensor, windows: Sequence[Window]) -> list[Tensor]:
         predictions: list[Tensor] = []

@@ -1,5 +1,6 @@
 """One evaluation: fit the defense, tune it, make the attack, test one against the other, and write the records."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -29,7 +30,7 @@ from patchsweep.runtime.fingerprints import code_fingerprint, is_shipped, librar
 from patchsweep.runtime.hashing import digest
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.threat import ThreatModel
-from patchsweep.victims.base import Victim
+from patchsweep.victims.base import UNMASK, Victim
 from patchsweep.victims.clean import clean_predictions
 from patchsweep.victims.screening import Screen
 
@@ -45,6 +46,8 @@ class Evaluation:
     grid: Grid
     tuning_images: int
     runtime: Runtime
+    aware: bool = True
+    replaced_attack: str | None = None  # The one that the user chose, if the victim cannot take it.
 
     @property
     def is_tuned(self) -> bool:
@@ -98,16 +101,32 @@ class Evaluation:
             except InputError as error:
                 raise InputError(f"Tuning needs attack={other.name}. {error} Put that right, {fix}") from error
 
-    def _attacked(self, attack: Attack, splits: Splits) -> AttackResult:
-        run = partial(attack.run, Undefended(self.victim), self.threat, self.targets, splits, self.runtime)
+    def _attacked(self, attack: Attack, splits: Splits, model: DefendedModel | None = None) -> AttackResult:
+        run = partial(attack.run, model or self.undefended, self.threat, self.targets, splits, self.runtime)
         if type(attack).run is UniversalAttack.run or is_shipped(attack):
             return run()
         # A user's recipe may leave anything out, so the key gets all that the attack was given.
         images = [(example.identity, example.label) for example in splits.train + splits.validation + splits.test]
-        given = digest(code_fingerprint(attack), asdict(self.threat), self.targets, images, self.runtime.seed)
+        given = digest(
+            code_fingerprint(attack),
+            asdict(self.threat),
+            self.targets,
+            images,
+            self.runtime.seed,
+            model and model.fingerprint,
+        )
         result = run()
         keyed = [replace(one, recipe=one.recipe | {"given": [given, n]}) for n, one in enumerate(result.perturbations)]
         return replace(result, perturbations=keyed)
+
+    def _with_aware(self, unaware: AttackResult, model: DefendedModel) -> AttackResult:
+        """Add the attack that is made against the tuned defense."""
+        if isinstance(model, Undefended) or not self.aware or (attack := self.attack.aware(self.victim.task)) is None:
+            return unaware
+        found = self._attacked(attack, self.splits, model)
+        aware = [replace(one, kind="aware") for one in found.perturbations if one.kind == "trained"]
+        warnings = list(dict.fromkeys(unaware.warnings + found.warnings))
+        return replace(unaware, perturbations=unaware.perturbations + aware, warnings=warnings)
 
     def _tune(self, model: DefendedModel) -> Tuned:
         splits = replace(self.splits, test=self.splits.validation[: self.tuning_images])
@@ -120,13 +139,21 @@ class Evaluation:
         is_defended = not isinstance(model, Undefended)
         model.export(folder)
         attack = self.attack.knowing(model.tuned_defense)
-        attacked = self._attacked(attack, self.splits)
+        attacked = self._with_aware(self._attacked(attack, self.splits), model)
         perturbations = [one for one in attacked.perturbations if self.grid.controls or one.kind not in UNTRAINED]
         _export(perturbations, folder)
         cells = {
             cell: ranges for cell, ranges in self.grid.cells(threat.support).items() if attack.is_universal or not cell
         }
-        rows = records(self.evaluator(model, test), self.undefended, perturbations, cells, threat, certify=True)
+        rows = records(
+            self.evaluator(model, test),
+            self.undefended,
+            perturbations,
+            cells,
+            threat,
+            certify=True,
+            worst=attack.is_ensemble,
+        )
         write_records(folder / layout.RECORDS, rows)
         if is_defended:
             timed = attacked_images(victim, test, [p for p in perturbations if p.kind == "trained"], threat.support)
@@ -138,8 +165,17 @@ class Evaluation:
             if count
         ]
         warnings = [*attacked.warnings, *model.warnings(threat), *(tuned.warnings() if tuned else [])]
+        if self.replaced_attack:
+            warnings.append(
+                f"The victim has no gradient, so attack={attack.name}, which is untargeted and made for each image, "
+                f"ran in place of attack={self.replaced_attack}. If it should have one: {UNMASK}"
+            )
+        facts = model.describe()
         outcome = {
-            "defense": model.describe() if is_defended else None,
+            "attack": {"name": attack.name, "is_universal": attack.is_universal},
+            "certifies_attack": model.can_certify(threat) and threat.patch_bound <= facts.get("patch_bound", math.inf),
+            "efforts": [{"target": p.target, "patch": p.kind} | asdict(p.effort) for p in perturbations if p.effort],
+            "defense": facts if is_defended else None,
             "tuning": tuned and tuned.describe(),
             "examples": save_examples(folder, victim, shown, defended=is_defended),
             "stages": save_stages(folder, model, shown),
@@ -183,8 +219,6 @@ class Evaluation:
 def _export(perturbations: Sequence[Perturbation], folder: Path) -> None:
     for one in perturbations:
         if one.save:
-            one.save(
-                folder / (layout.UNTARGETED_PATCH if one.target is None else layout.patch_file(one.target, one.kind))
-            )
+            one.save(folder / layout.patch_file(one.target, one.kind))
     if histories := [p.history.assign(target=p.target, patch=p.kind) for p in perturbations if p.history is not None]:
         pd.concat(histories, ignore_index=True).to_parquet(folder / layout.HISTORY)

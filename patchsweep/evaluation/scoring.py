@@ -1,10 +1,11 @@
 """From a model's stored outputs to the records: whether each attack counts, and whether it succeeded."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,6 +23,7 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.clean import clean_predictions
 
 Columns = dict[str, Any]
+ATTACKS = ("trained", "aware")
 # The records' columns for the clean image, by their twins for the attacked one.
 OF_CLEAN = {
     "prediction": "clean_defended_prediction",
@@ -39,8 +41,9 @@ def records(
     threat: ThreatModel,
     *,
     certify: bool = False,
+    worst: bool = False,
 ) -> Iterator[pa.Table]:
-    """Yield the records of one perturbation at a time."""
+    """Yield the records of one perturbation at a time. `worst` asks for those rows even of a single attack."""
     model, examples = evaluator.model, evaluator.examples
     task = model.victim.task
     clean = _clean_columns(evaluator, [one.target for one in perturbations], threat)
@@ -49,6 +52,8 @@ def records(
     trials = _trials(perturbations, cells, model)
     stored = evaluator.run(list(trials))
     stored_own = stored if model.gives_undefended else replace(evaluator, model=undefended).run(list(trials))
+    attacks = Counter(one.target for one in perturbations if one.kind in ATTACKS)
+    waiting: dict[int | None, dict[str, pa.Table]] = defaultdict(dict)
     for trial, subjects in trials.items():
         rows, tables = stored[trial].read(), defaultdict(list)
         own = _column(rows if stored_own is stored else stored_own[trial].read(), "undefended", task.prediction_type)
@@ -58,11 +63,30 @@ def records(
             columns = clean | outputs | {"undefended_prediction": own.slice(*span)}
             columns |= {axis.column: [value] * len(examples) for axis, value in cell}
             predictions = {name: values for name, values in columns.items() if name.endswith("prediction")}
-            columns |= task.columns(predictions, [trial.perturbation.objects.get(example) for example in examples])
+            columns |= task.columns(
+                predictions, clean["label"], [trial.perturbation.objects.get(example) for example in examples]
+            )
             columns |= {name: task.outcomes(values, clean["clean_prediction"]) for name, values in predictions.items()}
             for subject in subjects:
                 tables[subject].append(_scored(columns, subject, model))
-        yield from map(pa.concat_tables, tables.values())
+        for subject, parts in tables.items():
+            yield (table := pa.concat_tables(parts))
+            if subject.kind in ATTACKS and (worst or attacks[subject.target] > 1):
+                waiting[subject.target][subject.kind] = table
+                if len(waiting[subject.target]) == attacks[subject.target]:
+                    yield _worst([one for _, one in sorted(waiting.pop(subject.target).items())])
+
+
+def _worst(tables: Sequence[pa.Table]) -> pa.Table:
+    """Take each image's row from the attack that does it most harm. The tables have the same images and cells."""
+
+    def harm(table: pa.Table) -> np.ndarray:
+        right, success = (table[name].cast(pa.int32()).fill_null(0).to_numpy() for name in ("right_answers", "success"))
+        return success - 2 * right
+
+    count = len(tables[0])
+    rows = pa.concat_tables(tables).take(np.argmax(list(map(harm, tables)), axis=0) * count + np.arange(count))
+    return rows.set_column(SCHEMA.get_field_index("patch"), "patch", pa.array(["worst"] * count))
 
 
 def _trials(

@@ -13,8 +13,16 @@ from patchsweep.victims.classes import Classes
 class Targets(Schema):
     classes: Many[StrictInt | str] | None
     sample: PositiveInt | None
+    untargeted: bool = False
 
     def resolve(self, classes: Classes, default: Callable[[Classes], list[int]]) -> list[int]:
+        """Return the classes' indices, of which an untargeted attack has none."""
+        if self.untargeted:
+            if self.classes is not None or self.sample:
+                raise InputError(
+                    "target=none has no classes. Leave out either it, or target.classes and target.sample."
+                )
+            return []
         if self.classes is None and self.sample:
             if self.sample > len(classes):
                 raise InputError(f"target.sample={self.sample} is more than the victim's {len(classes)} classes.")

@@ -47,6 +47,7 @@ SCHEMA = pa.schema(
         "clean_by_dial": pa.list_(pa.int32()),
         "certified": pa.bool_(),
         "attacked_digest": pa.string(),
+        **{name: pa.int32() for name in ("answers", "right_answers", "undefended_right_answers")},
     },
     metadata={"patchsweep.format": str(FORMAT_VERSION)},
 )

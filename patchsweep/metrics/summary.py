@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ TRADEOFF_COLUMNS = ["threshold", "chosen", "metric", *ESTIMATE, "dial"]
 AS_TRAINED = "as trained"
 # Keeps the memory of a summary flat in the number of targets.
 TARGETS_TOGETHER = 50
+COUNTS = ["success", "eligible", "right_answers", "answers"]
 # A table per target, and one pooled over targets.
 Tables = tuple[pd.DataFrame, pd.DataFrame]
 
@@ -48,6 +50,9 @@ def summarise(
         per_cell.assign(metric="success_rate"),
         per_axis[per_axis.cells != AS_TRAINED].assign(metric="mean_success"),
     ]
+    if counts.answers.any():  # Formats 1 to 6 do not record them.
+        robust = rates(counts, ["patch", "cells", *CELL], hit="right_answers", trial="answers")
+        pooled.append(robust.assign(metric="robust_accuracy"))
     if defended:
         rows = _in_order(read_records(records, ["source", "target", "patch", *CELL, "eligible", *recovery.COLUMNS]))
         rows["cells"] = axes_of(rows)
@@ -61,17 +66,20 @@ def summarise(
 
 
 def _of_success(records: Path, targets: np.ndarray) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """Return these targets' success rates and opacities, and each photograph's counts for the pooled rates."""
+    """Return these targets' rates and opacities, and each photograph's counts for the pooled rates."""
     filters = None if pd.isna(targets[0]) else [("target", "in", targets.tolist())]
-    columns = ["source", "target", "patch", "obtrusiveness", *CELL, "eligible", "success"]
+    columns = ["source", "target", "patch", "obtrusiveness", *CELL, *COUNTS]
     rows = _in_order(read_records(records, columns, filters))
     rows["cells"] = axes_of(rows)
     opacity = rows.groupby(["target", "patch"], observed=True, sort=False).obtrusiveness.first().dropna()
     by_source = rows.groupby(["patch", "cells", *CELL, "source"], dropna=False, observed=True, sort=False)
+    tables = [rates(rows, by := ["target", "patch", *CELL]).assign(metric="success_rate")]
+    if rows.answers.any():
+        tables.append(rates(rows, by, hit="right_answers", trial="answers").assign(metric="robust_accuracy"))
     return (
-        rates(rows, ["target", "patch", *CELL]).assign(metric="success_rate"),
+        pd.concat(tables, ignore_index=True),
         opacity.reset_index(name="value").assign(metric="obtrusiveness", **dict.fromkeys(CELL, np.nan)),
-        by_source[["success", "eligible"]].sum().reset_index(),
+        by_source[COUNTS].sum().reset_index(),
     )
 
 
@@ -100,6 +108,28 @@ def box_metrics(records: Path) -> Tables:
 
     per_target = over(["target", "patch", "cells", *CELL])
     return per_target, per_target if rows.target.nunique() <= 1 else over(["patch", "cells", *CELL])
+
+
+def effort_metrics(efforts: Sequence[dict[str, Any]]) -> Tables:
+    """Return what each attack spent and whether it converged."""
+    rows = (
+        pd.DataFrame(efforts).rename(columns={"passes": "attack_passes"}).astype({"target": float, "converged": float})
+    )
+    rows = rows.melt(["target", "patch"], ["converged", "attack_passes"], "metric").dropna(subset="value")
+    is_passes = rows.metric == "attack_passes"
+    pooled = [
+        rows[~is_passes].groupby(["patch", "metric"], sort=False).value.min(),
+        rows[is_passes].groupby(["patch", "metric"], sort=False).value.mean(),
+    ]
+    return rows, pd.concat(pooled).reset_index().assign(cells=AS_TRAINED)
+
+
+def undefended_accuracy(records: Path) -> pd.DataFrame:
+    """Return the victim's own robust accuracy under a defended job's unaware attack, as in training."""
+    rows = read_records(
+        records, ["source", "patch", *CELL, "undefended_right_answers", "answers"], [("patch", "=", "trained")]
+    )
+    return rates(rows[axes_of(rows) == AS_TRAINED], ["patch"], hit="undefended_right_answers", trial="answers")
 
 
 def has_threshold_curve(records: Path) -> bool:

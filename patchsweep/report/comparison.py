@@ -12,12 +12,12 @@ from patchsweep.runtime.hashing import digest
 
 # The settings that decide which attacked images a job has, whatever their number.
 OF_THE_ATTACK = ("victim", "data", "attack", "scenario", "transform", "location", "target", "seed")
-OF_THE_DEFENSE = ("defense", "tuning")
+OF_THE_DEFENSE = ("defense", "tuning", "aware")
 # By attack, and then by defense.
 Grid = dict[str, dict[str, Job]]
 
 
-def attack_labels(sweep: Sweep) -> dict[Job, str]:
+def attack_labels(sweep: Sweep, jobs: Sequence[Job]) -> dict[Job, str]:
     """Return a label for each job, which is equal for the jobs that face the same attack.
 
     Equal settings can still give other pixels: in another precision, or from an attacker who knows the defense.
@@ -34,29 +34,30 @@ def attack_labels(sweep: Sweep) -> dict[Job, str]:
         return settings, version
 
     def label(job: Job, jobs: Sequence[Job]) -> str:
-        told = ", ".join(_telling(sweep, OF_THE_ATTACK, job, jobs)) or job.settings["attack"]["name"]
+        told = ", ".join(_telling(sweep, OF_THE_ATTACK, job, jobs)) or job.attack
         is_unclear = job.attacked_defense and sweep.has_attack_on_another_defense
         return f"{told} (against {job.attacked_defense})" if is_unclear else told
 
-    return _labels(sweep, identity, label)
+    return _labels(jobs, identity, label)
 
 
-def defense_labels(sweep: Sweep) -> dict[Job, str]:
+def defense_labels(sweep: Sweep, jobs: Sequence[Job]) -> dict[Job, str]:
     def label(job: Job, jobs: Sequence[Job]) -> str:
         namesakes = [other for other in jobs if sweep.defense_of(other) == sweep.defense_of(job)]
         return ", ".join([sweep.defense_of(job), *_telling(sweep, OF_THE_DEFENSE, job, namesakes)])
 
-    return _labels(sweep, lambda job: _settings(job, OF_THE_DEFENSE), label)
+    return _labels(jobs, lambda job: _settings(job, OF_THE_DEFENSE), label)
 
 
-@lru_cache(maxsize=1)
-def entered(sweep: Sweep) -> Grid:
+@lru_cache(maxsize=2)
+def entered(sweep: Sweep, *, undefended_too: bool = False) -> Grid:
     """Return a job for each pair. Where joined sweeps repeat one, the finished job with most images stands for it."""
 
     def size(job: Job) -> int:
         return job.description["test_images"] if job.finished else 0
 
-    attacks, defenses = attack_labels(sweep), defense_labels(sweep)
+    jobs = [job for job in sweep.jobs if undefended_too or job.plans_defense]
+    attacks, defenses = attack_labels(sweep, jobs), defense_labels(sweep, jobs)
     grid: Grid = {}
     for job, attack in attacks.items():
         row = grid.setdefault(attack, {})
@@ -75,10 +76,10 @@ def _settings(job: Job, groups: Sequence[str]) -> str:
 
 
 def _labels(
-    sweep: Sweep, identity: Callable[[Job], Hashable], label: Callable[[Job, Sequence[Job]], str]
+    jobs: Sequence[Job], identity: Callable[[Job], Hashable], label: Callable[[Job, Sequence[Job]], str]
 ) -> dict[Job, str]:
-    """Label each identity among the defended jobs, with a job's name where no typed key tells two apart."""
-    keys = {job: identity(job) for job in sweep.jobs if job.plans_defense}
+    """Label each identity among the jobs, with a job's name where no typed key tells two apart."""
+    keys = {job: identity(job) for job in jobs}
     firsts = {key: job for job, key in reversed(keys.items())}
     labels = {key: label(job, list(firsts.values())) for key, job in firsts.items()}
     taken = Counter(labels.values())

@@ -6,13 +6,11 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.plotting import (
     COLOURS,
     MARKERS,
     Drawing,
     axis_title,
-    cell_rates,
     new_figure,
     pages,
     running_mean,
@@ -26,17 +24,17 @@ ROWS_PER_FIGURE = 20
 
 
 def axis_curves(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
-    tested = [job for job in sweep.finished if not cell_rates(job, axis.name).empty]
+    tested = [job for job in sweep.finished if not job.rates(cells=axis.name).empty]
     for name, jobs in pages(f"{axis.name}-curves", tested, len(COLOURS)):
         figure = new_figure(3.1)
         axes = figure.subplots()
         for job, colour, marker in zip(jobs, COLOURS, MARKERS, strict=False):
-            rates = cell_rates(job, axis.name).sort_values(axis.column)
+            rates = job.rates(cells=axis.name).sort_values(axis.column)
             x = rates[axis.column]
             axes.plot(x, 100 * rates.value, color=colour, marker=marker, markersize=3.5, label=sweep.labels[job])
             axes.fill_between(x, 100 * rates.low, 100 * rates.high, color=colour, alpha=0.13, linewidth=0)
             for control, line in CONTROL_LINES.items():
-                rates = cell_rates(job, axis.name, control).sort_values(axis.column)
+                rates = job.rates(patch=control, cells=axis.name).sort_values(axis.column)
                 axes.plot(rates[axis.column], 100 * rates.value, color=colour, linestyle=line, linewidth=0.8)
         if axis.period and len(x) <= 14:
             axes.set_xticks(x, [axis.tick(value) for value in x])
@@ -57,7 +55,7 @@ def as_trained(sweep: Sweep) -> Iterator[Drawing]:
         for slot, (kind, colour, marker) in enumerate(zip(kinds, COLOURS, MARKERS, strict=False)):
             keys.append(Line2D([], [], color=colour, marker=marker, markersize=4, label=kind))
             for row, job in enumerate(jobs):
-                for rate in cell_rates(job, AS_TRAINED, kind).itertuples() if job.finished else []:
+                for rate in job.rates(patch=kind).itertuples() if job.finished else []:
                     y = row + 0.2 * (slot - (len(kinds) - 1) / 2)
                     axes.plot([100 * rate.low, 100 * rate.high], [y, y], color=colour)
                     axes.plot(100 * rate.value, y, color=colour, marker=marker, markersize=4)
@@ -82,7 +80,7 @@ def training_curves(sweep: Sweep) -> Iterator[Drawing]:
         axes.set(xlabel="Step", ylabel="Cross-entropy", ylim=(0, None))
         figure.suptitle("Training loss (running mean over 5% of the steps)")
         _legend(axes, sweep.heading, list(axes.lines))
-        yield Drawing(name, "A loss that is still falling at the end asks for more attack.steps.", figure)
+        yield Drawing(name, "The unaware patches' loss. With attack.steps=auto, it jumps as each round starts.", figure)
 
 
 def _legend(axes: Axes, title: str, lines: list[Line2D]) -> None:

@@ -7,9 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.job import Job
-from patchsweep.report.plotting import COLOURS, MARKERS, Drawing, cell_rates, new_figure, pages
+from patchsweep.report.plotting import COLOURS, MARKERS, Drawing, new_figure, pages
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 from patchsweep.report.transparency import KINDS
@@ -29,14 +28,14 @@ def drawings(sweep: Sweep) -> Iterator[Drawing]:
 
 
 def _across(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
-    tested = [job for job in sweep.defended if not cell_rates(job, axis.name).empty]
+    tested = [job for job in sweep.defended if not job.rates(cells=axis.name).empty]
     for name, jobs in pages(f"{axis.name}-defense", tested, len(COLOURS)):
         figure = new_figure(3.1)
-        values = axis.ordered(value for job in jobs for value in cell_rates(job, axis.name)[axis.column])
+        values = axis.ordered(value for job in jobs for value in job.rates(cells=axis.name)[axis.column])
         x = [axis.tick(value).replace(" ", "\n") for value in values] if axis.choices else values
         for axes, metric in _panels(figure, f"Test {axis.name}"):
             for job, colour, marker in zip(jobs, COLOURS, MARKERS, strict=False):
-                rates = cell_rates(job, axis.name, metric=metric).set_index(axis.column).reindex(values)
+                rates = job.rates(metric, "trained", axis.name).set_index(axis.column).reindex(values)
                 axes.plot(x, 100 * rates.value, color=colour, marker=marker, markersize=3)
                 axes.fill_between(x, 100 * rates.low, 100 * rates.high, color=colour, alpha=0.13, linewidth=0)
         _finish(figure, sweep, jobs, f"The defense by test {axis.name}, with 95% bands: {subject(sweep)}")
@@ -54,7 +53,7 @@ def _by_obtrusiveness(sweep: Sweep) -> Iterator[Drawing]:
         figure = new_figure(3.1)
         for axes, metric in _panels(figure, "Obtrusiveness"):
             for kind, (_, colour, marker) in KINDS.items():
-                parts = [cell_rates(job, AS_TRAINED, kind, metric).assign(x=job.obtrusiveness) for job in jobs]
+                parts = [job.rates(metric, kind).assign(x=job.obtrusiveness) for job in jobs]
                 rates = pd.concat(parts).sort_values("x")
                 axes.plot(rates.x, 100 * rates.value, color=colour, marker=marker, markersize=3.5)
                 axes.vlines(rates.x, 100 * rates.low, 100 * rates.high, color=colour, linewidth=1, alpha=0.5)

@@ -1,5 +1,6 @@
 """Which figures a sweep gets, in the page's order."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ def save_figures(sweep: Sweep, folder: Path) -> list[SavedFigure]:
     saved = []
     with matplotlib.rc_context(STYLE):
         for drawing in _drawings(sweep):
+            if sweep.bounds_note and not drawing.shows_images:
+                drawing.figure.text(0, 0, textwrap.fill(sweep.bounds_note, 130), va="top", fontsize=7.5)
             saved.append(SavedFigure(folder / f"{drawing.name}.png", drawing.caption, drawing.shows_images))
             with replacing(saved[-1].path) as partial:
                 drawing.figure.savefig(partial, bbox_inches="tight")

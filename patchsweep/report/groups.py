@@ -28,7 +28,7 @@ def location_groups(sweep: Sweep) -> pd.DataFrame:
     """Return Figure 8's tables, with a row per group of classes, job and test location, if any was tested."""
     parts = []
     for job in sweep.finished:
-        rows = job.summary.query("metric == 'success_rate' and patch == 'trained'")
+        rows = job.summary[(job.summary.metric == "success_rate") & (job.summary.patch == job.strongest)]
         rows = rows[axes_of(rows) == "location"]
         parts += [rows.assign(job=job.name, location=job.settings["location"]["name"])] if len(rows) else []
     if not parts:

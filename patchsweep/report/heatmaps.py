@@ -10,10 +10,9 @@ from matplotlib import colormaps, patheffects
 from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
-from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.groups import location_groups
 from patchsweep.report.job import Job
-from patchsweep.report.plotting import Drawing, axis_title, cell_rates, new_figure, pages, was_trained
+from patchsweep.report.plotting import Drawing, axis_title, new_figure, pages, was_trained
 from patchsweep.report.sweep import Sweep, shortened
 from patchsweep.report.tables import subject
 from patchsweep.transforms.axes import AXES, LOCATION, ROTATION, SCALE, Axis
@@ -25,14 +24,21 @@ OUTLINE_NOTE = "Red outline: inside the training range"
 
 def axis_grids(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
     """Draw a grid for each test axis, with the jobs down and its values across."""
-    rates = {job: cell_rates(job, axis.name).set_index(axis.column).value for job in sweep.finished}
+    rates = {job: job.rates(cells=axis.name).set_index(axis.column).value for job in sweep.finished}
     columns = axis.ordered(value for row in rates.values() for value in row.index)
     for name, jobs in pages(f"{axis.name}-grid", sweep.jobs if columns else [], ROWS_PER_FIGURE):
         values = np.array([rates[job].reindex(columns) if job.finished else [np.nan] * len(columns) for job in jobs])
         trained = [[job.finished and was_trained(axis, job, column) for column in columns] for job in jobs]
         figure = new_figure(1.5 + 0.36 * len(jobs))
         axes = figure.subplots()
-        image = _draw(axes, values, np.array(trained), [axis.tick(c) for c in columns], [sweep.labels[j] for j in jobs])
+        image = _draw(
+            axes,
+            values,
+            np.array(trained),
+            [axis.tick(c) for c in columns],
+            [sweep.labels[j] for j in jobs],
+            _bounds(jobs),
+        )
         for row, job in enumerate(jobs):
             if not job.finished:
                 axes.text((len(columns) - 1) / 2, row, f"job {job.name}: {job.state}", ha="center", va="center")
@@ -55,7 +61,14 @@ def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
             table = rates.pivot(index=y.column, columns=x.column, values="value").sort_index(ascending=False)
             trained = np.outer([was_trained(y, job, v) for v in table.index], [was_trained(x, job, v) for v in table])
             axes = figure.add_subplot(down, across, number)
-            image = _draw(axes, table.to_numpy(), trained, list(map(x.tick, table)), list(map(y.tick, table.index)))
+            image = _draw(
+                axes,
+                table.to_numpy(),
+                trained,
+                list(map(x.tick, table)),
+                list(map(y.tick, table.index)),
+                _bounds([job]),
+            )
             axes.set(xlabel=f"Test {x.name}", ylabel=f"Test {y.name}")
             axes.set_title(title, fontsize=8)
             axes.tick_params(axis="x", labelrotation=45 if across > 1 and len(table.columns) > 5 else 0)
@@ -67,14 +80,18 @@ def joint_grids(sweep: Sweep) -> Iterator[Drawing]:
 
 def _panels(job: Job, title: str) -> Iterator[tuple[Job, str, pd.DataFrame, Axis, Axis]]:
     for x, y in combinations(AXES, 2):
-        if not (rates := cell_rates(job, f"{x.name} × {y.name}")).empty:
+        if not (rates := job.rates(cells=f"{x.name} × {y.name}")).empty:
             yield job, title, rates, x, y
-    for location, rates in cell_rates(job, "rotation × scale × location").groupby(LOCATION.column):
+    for location, rates in job.rates(cells="rotation × scale × location").groupby(LOCATION.column):
         yield job, f"{title}\ntested at {LOCATION.tick(str(location))}", rates, ROTATION, SCALE
 
 
+def _bounds(jobs: Sequence[Job]) -> np.ndarray:
+    return np.array([[job.finished and job.is_lower_bound()] for job in jobs])
+
+
 def _draw(
-    axes: Axes, values: np.ndarray, trained: np.ndarray, columns: Sequence[str], rows: Sequence[str]
+    axes: Axes, values: np.ndarray, trained: np.ndarray, columns: Sequence[str], rows: Sequence[str], bounds: np.ndarray
 ) -> AxesImage:
     colours = colormaps["viridis"].with_extremes(bad="#DDDDDD")
     image = axes.imshow(values * 100, cmap=colours, vmin=0, vmax=100, aspect="auto")
@@ -85,8 +102,9 @@ def _draw(
     axes.spines[:].set_visible(False)
     for (row, column), value in np.ndenumerate(values):
         if len(columns) <= MOST_LABELLED_COLUMNS and not np.isnan(value):
+            sign = "≥" * bool(np.broadcast_to(bounds, values.shape)[row, column])
             ink = "black" if value > 0.55 else "white"
-            axes.text(column, row, f"{100 * value:.0f}", ha="center", va="center", color=ink, fontsize=8)
+            axes.text(column, row, sign + f"{100 * value:.0f}", ha="center", va="center", color=ink, fontsize=8)
     _outline(axes, trained)
     return image
 
@@ -115,7 +133,7 @@ def location_group_grids(sweep: Sweep) -> Iterator[Drawing]:
         for axes, (group, rows) in zip(figure.subplots(1, 3), table.groupby("group", sort=False), strict=True):
             means = rows.pivot(index="job", columns="test_location", values="mean")
             means = means.reindex(index=[job.name for job in jobs], columns=columns)
-            image = _draw(axes, means.to_numpy(), trained, ticks, [sweep.labels[job] for job in jobs])
+            image = _draw(axes, means.to_numpy(), trained, ticks, [sweep.labels[job] for job in jobs], _bounds(jobs))
             axes.set(
                 title=f"{str(group).capitalize()} {rows.classes.max()}", xlabel=LOCATION.title, ylabel=sweep.heading
             )
@@ -134,13 +152,16 @@ def key_grid(sweep: Sweep) -> Iterator[Drawing]:
     rows, columns = (list(dict.fromkeys(values)) for values in zip(*jobs, strict=True))
     if len(jobs) < len(sweep.jobs) or max(len(rows), len(columns)) > ROWS_PER_FIGURE:
         return
-    values = np.full((len(rows), len(columns)), np.nan)
+    values, bounds = np.full(shape := (len(rows), len(columns)), np.nan), np.zeros(shape, bool)
     for (row, column), job in jobs.items():
         if job.finished:
-            values[rows.index(row), columns.index(column)] = cell_rates(job, AS_TRAINED).value.item()
+            place = rows.index(row), columns.index(column)
+            values[place], bounds[place] = job.rates().value.item(), job.is_lower_bound()
     figure = new_figure(1.9 + 0.36 * len(rows))
     axes = figure.subplots()
-    image = _draw(axes, values, np.zeros(values.shape, bool), [*map(shortened, columns)], [*map(shortened, rows)])
+    image = _draw(
+        axes, values, np.zeros(values.shape, bool), [*map(shortened, columns)], [*map(shortened, rows)], bounds
+    )
     axes.set(ylabel=sweep.keys[0], xlabel=sweep.keys[1])
     axes.tick_params(axis="x", labelrotation=30 if sum(map(len, columns)) > 60 else 0)
     figure.suptitle(f"Success when placed {sweep.base_cell}: {subject(sweep)}")

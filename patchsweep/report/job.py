@@ -7,7 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from patchsweep.metrics.summary import TRADEOFF_COLUMNS, has_threshold_curve, summarise, tradeoff_curve
+from patchsweep.metrics.summary import (
+    AS_TRAINED,
+    TRADEOFF_COLUMNS,
+    effort_metrics,
+    has_threshold_curve,
+    summarise,
+    tradeoff_curve,
+)
+from patchsweep.report.text import UNDEFINED, with_interval
 from patchsweep.runtime import layout
 from patchsweep.runtime.files import read_json
 from patchsweep.runtime.privacy import public_name
@@ -15,7 +23,7 @@ from patchsweep.tasks import TASKS
 from patchsweep.tasks.base import Task
 from patchsweep.transforms.axes import AXES
 
-ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "tuning": None}
+ADDED_SINCE_FORMAT_1: dict[str, Any] = {"defense": None, "stages": [], "tuning": None, "efforts": []}
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +51,37 @@ class Job:
     @property
     def victim(self) -> str:
         return public_name(self.description["victim"])
+
+    @property
+    def attack(self) -> str:
+        """The attack that ran, which for a victim without a gradient is not the one in the settings."""
+        return ((self.finished and self.description.get("attack")) or self.settings["attack"])["name"]
+
+    @property
+    def strongest(self) -> str:
+        """The kind of patch by which the job is judged."""
+        return "worst" if (self.pooled.patch == "worst").any() else "trained"
+
+    @property
+    def is_aware(self) -> bool:
+        return bool((self.pooled.patch == "aware").any())
+
+    def is_lower_bound(self, patch: str | None = None) -> bool:
+        """Say whether an attack behind these rows, by default the strongest ones, had not converged."""
+        kind = patch or self.strongest
+        # Behind a defense, it is the aware attack that settles the worst case.
+        kind = ("aware" if self.is_aware else "trained") if kind == "worst" else kind
+        return any(one["converged"] is False for one in self.description["efforts"] if one["patch"] == kind)
+
+    def rates(self, metric: str = "success_rate", patch: str | None = None, cells: str = AS_TRAINED) -> pd.DataFrame:
+        """Return a metric, pooled over targets, in the cells that fix the axes named by `cells`."""
+        rows = self.pooled
+        return rows[(rows.cells == cells) & (rows.patch == (patch or self.strongest)) & (rows.metric == metric)]
+
+    def figure(self, metric: str = "success_rate", patch: str | None = None, cells: str = AS_TRAINED) -> str:
+        """Format a rate with its interval, as a bound if the attack had not converged."""
+        sign = ("≤ " if metric == "robust_accuracy" else "≥ ") * self.is_lower_bound(patch)
+        return text if (text := with_interval(self.rates(metric, patch, cells))) == UNDEFINED else sign + text
 
     @property
     def attacked_defense(self) -> str | None:
@@ -80,7 +119,8 @@ class Job:
     def _tables(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         values = self._dial["values"] if self._dial else ()
         records = self.folder / layout.RECORDS
-        return summarise(records, defended=self.is_defended, values=values, others=self.task.metrics(records))
+        efforts = [effort_metrics(self.description["efforts"])] if self.description["efforts"] else []
+        return summarise(records, defended=self.is_defended, values=values, others=self.task.metrics(records) + efforts)
 
     @property
     def _dial(self) -> dict[str, Any] | None:

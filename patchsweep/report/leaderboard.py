@@ -1,139 +1,126 @@
-"""The Saliuitl paper's Tables 1 and 2: each defense under each attack, and the winner where the images show one."""
+"""The leaderboard: the defenses, and none, by their robust accuracy under the worst attack."""
 
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from patchsweep.metrics import paired
 from patchsweep.metrics.intervals import ESTIMATE
-from patchsweep.metrics.summary import AS_TRAINED
-from patchsweep.report.comparison import Grid, compared, entered
+from patchsweep.metrics.summary import undefended_accuracy
+from patchsweep.report.comparison import entered
 from patchsweep.report.job import Job
-from patchsweep.report.plotting import cell_rates
+from patchsweep.report.markup import write_markup
 from patchsweep.report.sweep import Sweep
-from patchsweep.report.text import UNDEFINED, as_fraction, with_interval, write_csv
+from patchsweep.report.text import UNDEFINED, with_interval, write_csv
 from patchsweep.runtime import layout
-from patchsweep.runtime.files import replacing
 
-MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$#!:@]|(?<![^\W_])_|_(?![^\W_])")
-# pandas leaves these, and LaTeX's default font prints other characters for them.
-LATEX_SYMBOLS = str.maketrans({"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "–": "--"})
-
-
-@dataclass(frozen=True)
-class Measure:
-    name: str
-    title: str
-    # Each with its sign in the sum that ranks the defenses.
-    metrics: dict[str, int]
-    as_text: Callable[[pd.DataFrame], str]
-    test: paired.PairedTest
-    needs_boxes: bool
-
-
-MEASURES = [
-    Measure(
-        "table1",
-        "Table 1. Recovery rate / lost prediction rate",
-        {"recovery_rate": 1, "lost_prediction_rate": -1},
-        with_interval,
-        paired.on_rates,
-        needs_boxes=False,
-    ),
-    Measure(
-        "table2",
-        "Table 2. Adversarial nmAP / clean nmAP",
-        {"adversarial_nmap": 1, "clean_nmap": 1},
-        as_fraction,
-        paired.on_nmaps,
-        needs_boxes=True,
-    ),
+TITLE = "Leaderboard: robust accuracy under the worst attack, with 95% interval"
+COLUMNS = [
+    *("attack", "rank", "defense", "job", "attacker", "robust_accuracy", "low", "high", "n"),
+    *("unaware_robust_accuracy", "success_rate", "clean_accuracy", "converged", "attack_passes"),
 ]
-
-
-@dataclass(frozen=True)
-class Board:
-    """`figures` has a row per attack, defense and metric. `text` and `winners` have defenses for rows."""
-
-    measure: Measure
-    figures: pd.DataFrame
-    text: pd.DataFrame
-    winners: pd.DataFrame
-
-    def marked(self, mark: str) -> pd.DataFrame:
-        return self.text.mask(self.winners, self.text.map(mark.format))
-
-    def markdown(self) -> str:
-        def plain(label: str) -> str:
-            return MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(label.split()))
-
-        table = self.marked("**{}**").rename(index=plain, columns=plain).rename_axis("defense")
-        return f"{table.to_markdown(disable_numparse=True)}\n"
-
-    def latex(self) -> str:
-        styled = self.text.style.format(escape="latex").apply(
-            lambda _: self.winners.map({True: "textbf:--rwrap;", False: ""}.get), axis=None
-        )
-        for axis in ("index", "columns"):
-            styled = styled.format_index(escape="latex", axis=axis)
-        return styled.to_latex(hrules=True).translate(LATEX_SYMBOLS)
+UNAWARE_NOTE = "An unaware attacker does not know the defense, so such a row flatters it and has no rank."
 
 
 @lru_cache(maxsize=1)
-def boards(sweep: Sweep) -> list[Board]:
-    grid = compared(sweep)
-    on_boxes = {
-        attack: jobs for attack, jobs in grid.items() if all(job.task.places_on_objects for job in jobs.values())
+def leaderboard(sweep: Sweep) -> pd.DataFrame:
+    """Return a row for each attack and defense, the best first. Columns that start with `text` are for display."""
+    parts = []
+    for attack, entrants in entered(sweep, undefended_too=True).items():
+        # Formats 1 to 6 record no robust accuracy.
+        jobs = {name: job for name, job in entrants.items() if job.finished and not job.rates("robust_accuracy").empty}
+        if not (defended := [job for job in jobs.values() if job.is_defended]):
+            continue
+        rows = [{"defense": name} | _row(job) for name, job in jobs.items()]
+        if len(defended) == len(jobs):
+            rows.append(
+                {"defense": "none"} | _without_defense(max(defended, key=lambda j: j.description["test_images"]))
+            )
+        table = pd.DataFrame(rows).assign(attack=attack)
+        table["rank"] = table.robust_accuracy.where(table.attacker != "unaware").rank(method="min", ascending=False)
+        table = table.sort_values(["rank", "robust_accuracy"], ascending=[True, False], kind="stable")
+        missing = [
+            {"attack": attack, "defense": n, "job": j.name, "text": j.state}
+            for n, j in entrants.items()
+            if not j.finished
+        ]
+        parts += [table, pd.DataFrame(missing)]
+    columns = [*COLUMNS, "text", "text_unaware", "text_success", "text_clean"]
+    table = pd.concat(parts, ignore_index=True).reindex(columns=columns) if parts else pd.DataFrame(columns=columns)
+    return table.astype(dict.fromkeys(["rank", "n", "converged"], "Int64"))
+
+
+def _row(job: Job) -> dict[str, Any]:
+    spent = job.pooled[(job.pooled.metric == "attack_passes") & job.pooled.patch.isin(["trained", "aware"])]
+    clean = job.summary[job.summary.metric == "clean_accuracy"]
+    return _estimate(job.rates("robust_accuracy")) | {
+        "job": job.name,
+        "attacker": "aware" if job.is_aware else "unaware" if job.is_defended else UNDEFINED,
+        "unaware_robust_accuracy": job.rates("robust_accuracy", "trained").value.item(),
+        "success_rate": job.rates().value.item(),
+        "clean_accuracy": clean.value.mean(),
+        "converged": None if job.rates("converged", "trained").empty else int(not job.is_lower_bound()),
+        "attack_passes": spent.value.sum(min_count=1),
+        "text": job.figure("robust_accuracy"),
+        "text_unaware": job.figure("robust_accuracy", "trained"),
+        "text_success": job.figure(),
+        "text_clean": with_interval(clean),
     }
-    parts = [(measure, on_boxes if measure.needs_boxes else grid) for measure in MEASURES]
-    return [_board(measure, {attack: entered(sweep)[attack] for attack in part}) for measure, part in parts if part]
 
 
-def _board(measure: Measure, grid: Grid) -> Board:
-    defenses = list(dict.fromkeys(defense for jobs in grid.values() for defense in jobs))
-    text, winners = (pd.DataFrame(filler, defenses, list(grid)) for filler in (UNDEFINED, False))
-    figures = []
-    for attack, entrants in grid.items():
-        jobs = {name: job for name, job in entrants.items() if job.finished}
-        for name in entrants.keys() - jobs.keys():
-            text.loc[name, attack] = entrants[name].state
-        rates = {name: [cell_rates(job, AS_TRAINED, metric=m) for m in measure.metrics] for name, job in jobs.items()}
-        # A defense with no result may be the best.
-        winner = _winner(measure, jobs, rates) if jobs == entrants else None
-        for defense, rows in rates.items():
-            count = int(rows[0].n.sum())
-            text.loc[defense, attack] = f"{' / '.join(map(measure.as_text, rows)) if count else UNDEFINED}, n={count}"
-            winners.loc[defense, attack] = defense == winner
-            labels = {"attack": attack, "defense": defense, "job": jobs[defense].name, "winner": defense == winner}
-            figures.append(pd.concat(rows).assign(**labels)[[*labels, "metric", *ESTIMATE]])
-    return Board(measure, pd.concat(figures, ignore_index=True), text, winners)
+def _without_defense(job: Job) -> dict[str, Any]:
+    """Every defended job also records the victim's own answers, so the row needs no job of its own."""
+    rates = undefended_accuracy(job.folder / layout.RECORDS)
+    text = "≤ " * job.is_lower_bound("trained") + with_interval(rates)
+    return _estimate(rates) | {
+        "job": job.name,
+        "attacker": UNDEFINED,
+        "unaware_robust_accuracy": rates.value.item(),
+        "converged": job.rates("converged", "trained").value.min(),
+        "attack_passes": job.rates("attack_passes", "trained").value.mean(),
+        "text": text,
+        "text_unaware": text,
+    }
 
 
-def _winner(measure: Measure, jobs: dict[str, Job], rates: dict[str, list[pd.DataFrame]]) -> str | None:
-    signs = measure.metrics.values()
-    scores = {name: sum(s * r.value.mean() for s, r in zip(signs, rows, strict=True)) for name, rows in rates.items()}
-    # The runner-up comes first, since it is the likeliest to end the search.
-    leader, *others = pd.Series(scores).sort_values(ascending=False, kind="stable").index
-
-    def attacks(defense: str) -> pd.DataFrame:
-        return paired.effective_attacks(jobs[defense].folder / layout.RECORDS, with_boxes=measure.needs_boxes)
-
-    return leader if others and paired.beats_all(attacks(leader), map(attacks, others), measure.test) else None
+def _estimate(rates: pd.DataFrame) -> dict[str, Any]:
+    return rates[ESTIMATE].rename(columns={"value": "robust_accuracy"}).to_dict("records")[0]
 
 
-def write_boards(sweep: Sweep, folder: Path) -> None:
-    for board in boards(sweep):
-        write_csv(board.figures, folder / f"{board.measure.name}.csv")
-        for suffix, text in (("md", board.markdown()), ("tex", board.latex())):
-            with replacing(folder / f"{board.measure.name}.{suffix}") as partial:
-                partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+def leaderboard_text(sweep: Sweep) -> pd.DataFrame:
+    rows = leaderboard(sweep)
+    columns = {
+        "defense": rows.defense,
+        **({"attack": rows.attack} if rows.attack.nunique() > 1 else {}),
+        "rank": rows["rank"].astype("string"),
+        "robust accuracy": rows.text,
+        "against the unaware attack": rows.text_unaware,
+        "success": rows.text_success,
+        "clean accuracy": rows.text_clean,
+        "attacker": rows.attacker,
+        "victim passes": rows.attack_passes.map("{:,.0f}".format, na_action="ignore"),
+    }
+    return pd.DataFrame(columns).astype(object).fillna(UNDEFINED)
 
 
-def boards_text(sweep: Sweep) -> str:
-    note = "* beats every other defense on the same attacked images. With no star, those images show no winner."
-    tables = [f"{board.measure.title}\n{board.marked('* {}').to_string()}\n\n" for board in boards(sweep)]
-    return "".join([*tables, f"{note}\n\n"]) if tables else ""
+def leaderboard_note(sweep: Sweep) -> str:
+    notes = ["Ranks whose intervals overlap may swap on other images.", sweep.bounds_note]
+    return " ".join(filter(None, [*notes, UNAWARE_NOTE * bool((leaderboard(sweep).attacker == "unaware").any())]))
+
+
+def write_leaderboard(sweep: Sweep, folder: Path) -> None:
+    if not (rows := leaderboard(sweep)).empty:
+        write_csv(rows[COLUMNS], folder / "leaderboard.csv")
+        text = leaderboard_text(sweep)
+        names = text.pop("defense") + (" (" + text.pop("attack") + ")" if "attack" in text else "")
+        text = text.set_axis(names.tolist())
+        write_markup(
+            text, pd.DataFrame(False, text.index, text.columns), leaderboard_note(sweep), folder / "leaderboard"
+        )
+
+
+def leaderboard_for_terminal(sweep: Sweep) -> str:
+    if leaderboard(sweep).empty:
+        return ""
+    return f"{TITLE}\n{leaderboard_text(sweep).to_string(index=False)}\n{leaderboard_note(sweep)}\n\n"

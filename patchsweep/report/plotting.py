@@ -47,12 +47,6 @@ def was_trained(axis: Axis, job: Job, value: float | str) -> bool:
     return (trained := job.description["training"]) is not None and axis.contains(trained[axis.name], value)
 
 
-def cell_rates(job: Job, cells: str, patch: str = "trained", metric: str = "success_rate") -> pd.DataFrame:
-    """Return a job's rates, pooled over its targets, in the cells that fix the axes named by `cells`."""
-    pooled = job.pooled
-    return pooled[(pooled.cells == cells) & (pooled.patch == patch) & (pooled.metric == metric)]
-
-
 def look(number: int) -> dict[str, Any]:
     """Return the style of one of LOOKS lines. When the colours run out, they return dashed and with open markers."""
     is_open, place = divmod(number % LOOKS, len(COLOURS))

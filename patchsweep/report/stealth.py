@@ -6,10 +6,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.comparison import defense_labels
 from patchsweep.report.job import Job
-from patchsweep.report.plotting import Drawing, cell_rates, look, new_figure, pages
+from patchsweep.report.plotting import Drawing, look, new_figure, pages
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 
@@ -35,7 +34,7 @@ def _over_seeds(jobs: list[Job]) -> pd.DataFrame:
     """Average over seeds, without those in which a rate is undefined and the jobs that joined sweeps repeat."""
     distinct = {(float(job.settings["attack"]["stealth"]), job.settings["seed"]): job for job in jobs}
     rates = pd.concat(
-        cell_rates(job, AS_TRAINED, metric=metric).assign(stealth=stealth)
+        job.rates(metric, "trained").assign(stealth=stealth)
         for (stealth, _), job in distinct.items()
         for metric in CURVES
     )
@@ -66,7 +65,7 @@ def drawings(sweep: Sweep) -> Iterator[Drawing]:
 
 
 def _across_defenses(sweep: Sweep) -> Iterator[Drawing]:
-    labels, figures = defense_labels(sweep), []
+    labels, figures = defense_labels(sweep, [job for job in sweep.jobs if job.plans_defense]), []
     for title, jobs in _series(sweep, "defense").items():
         names = dict.fromkeys(labels[job] for job in jobs)
         tables = {name: _over_seeds([job for job in jobs if labels[job] == name]) for name in names}

@@ -68,6 +68,14 @@ class Sweep:
             )
         return warnings
 
+    @cached_property
+    def bounds_note(self) -> str:
+        """Name the jobs that have an attack which had not converged, if there are any."""
+        jobs = [self.labels[job] for job in self.finished if job.is_lower_bound() or job.is_lower_bound("trained")]
+        which = f" ({self.heading}: {some_of(jobs)})" * (len(self.jobs) > 1)
+        note = f"Not converged{which}: success is a lower bound (≥), and robust accuracy an upper bound (≤)."
+        return note * bool(jobs)
+
     @property
     def has_attack_on_another_defense(self) -> bool:
         return any(job.attacked_defense and "saliuitl" not in job.settings["defense"]["_target_"] for job in self.jobs)

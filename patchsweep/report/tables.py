@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from patchsweep.metrics.summary import AS_TRAINED, POOLED_COLUMNS, SUMMARY_COLUMNS, TRADEOFF_COLUMNS
+from patchsweep.report.checks import failed_checks
 from patchsweep.report.groups import location_groups
 from patchsweep.report.job import Job
 from patchsweep.report.sweep import Sweep
@@ -36,7 +37,7 @@ def joined(sweep: Sweep, tables: dict[Job, pd.DataFrame], columns: list[str], *,
     parts = [
         table.assign(
             job=job.name,
-            attack=job.settings["attack"]["name"],
+            attack=job.attack,
             defense=sweep.defense_of(job),
             attack_against=job.attacked_defense,
             **{key: job.value(key) if public else job.typed(key) for key in keys},
@@ -68,16 +69,18 @@ def _headline_row(job: Job) -> dict[str, str]:
     if not job.finished:
         return {AS_TRAINED: job.state}
     pooled, summary = job.pooled, job.summary
-    as_trained = pooled[(pooled.cells == AS_TRAINED) & (pooled.metric == "success_rate")]
-    means = pooled[(pooled.metric == "mean_success") & (pooled.patch == "trained")]
+    means = pooled[pooled.metric == "mean_success"].cells.unique()
+    others = [kind for kind in sorted(pooled.patch.unique()) if kind not in ("trained", "aware", "worst")]
     of_classifier = {
         "clean accuracy": with_interval(summary[summary.metric == "clean_accuracy"]),
         "images": str(job.description["test_images"]),
     }
     return {
-        AS_TRAINED: with_interval(as_trained[as_trained.patch == "trained"]),
-        **{f"mean over {cells}": with_interval(rows) for cells, rows in means.groupby("cells", sort=False)},
-        **{str(kind): with_interval(rows) for kind, rows in as_trained.groupby("patch") if kind != "trained"},
+        AS_TRAINED: job.figure(),
+        **({"unaware": job.figure(patch="trained")} if job.is_aware else {}),
+        **{f"mean over {cells}": job.figure("mean_success", cells=cells) for cells in means},
+        **{kind: job.figure(patch=kind) for kind in others},
+        **({} if job.rates("robust_accuracy").empty else {"robust accuracy": job.figure("robust_accuracy")}),
         **({} if pd.isna(job.obtrusiveness) else {"obtrusiveness": f"{job.obtrusiveness:.3f}"}),
         **(_of_detector(job) if (pooled.metric == "hidden_rate").any() else of_classifier),
     }
@@ -86,7 +89,7 @@ def _headline_row(job: Job) -> dict[str, str]:
 def _of_detector(job: Job) -> dict[str, str]:
     rows = job.pooled[(job.pooled.cells == AS_TRAINED) & (job.pooled.patch == "trained")]
     return {
-        "hidden": with_interval(rows[rows.metric == "hidden_rate"]),
+        "hidden": job.figure("hidden_rate"),
         "adversarial nmAP": as_fraction(rows[rows.metric == "adversarial_nmap"]),
         "clean nmAP": as_fraction(rows[rows.metric == "clean_nmap"]),
         "attacked": str(rows[rows.metric == "success_rate"].n.sum()),
@@ -145,7 +148,7 @@ def terminal_text(sweep: Sweep) -> str:
     title = f"Success rate, with 95% interval: {subject(sweep)}"
     defenses = [
         "",
-        f"What the defense recovers and costs, {sweep.base_cell}",
+        f"What the defense recovers from the unaware attack, and what it costs, {sweep.base_cell}",
         defense_headline(sweep).to_string(index=False),
     ]
     return "\n".join(
@@ -153,8 +156,9 @@ def terminal_text(sweep: Sweep) -> str:
             title,
             headline(sweep).to_string(index=False),
             *(defenses if sweep.defended else []),
+            *filter(None, [sweep.bounds_note]),
             *sweep.notes,
-            *(f"Warning. {w}" for w in sweep.warnings),
+            *(f"Warning. {w}" for w in [*sweep.warnings, *failed_checks(sweep)]),
             *problems,
         ]
     )

@@ -16,7 +16,7 @@ from pydantic import Field, field_validator
 from patchsweep.errors import InputError, first_line
 from patchsweep.report.figures import SavedFigure, grids
 from patchsweep.report.job import Job
-from patchsweep.report.leaderboard import boards
+from patchsweep.report.paper_tables import boards
 from patchsweep.report.plotting import STYLE, pages
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import pooled_table, summary_table
@@ -91,7 +91,7 @@ def log_job(logger: LoggerSettings, job: Job, folder: Path | None = None) -> boo
 
 def _curves(job: Job) -> Iterator[dict[str, float]]:
     if job.history is not None:
-        curves = job.history.pivot(index="step", columns=["patch", "target"])
+        curves = job.history.fillna({"target": "none"}).pivot(index="step", columns=["patch", "target"])
         curves.columns = [f"{name}/{patch}-{target}" for name, patch, target in curves.columns]
         means = job.history.query("patch == 'trained'").groupby("step")[[n for n in CURVES if n in job.history]].mean()
         yield from (values.dropna().to_dict() for _, values in curves.join(means.add_prefix("mean/")).iterrows())

@@ -9,10 +9,9 @@ from matplotlib.lines import Line2D
 from PIL import Image
 
 from patchsweep.metrics.records import CELL
-from patchsweep.metrics.summary import AS_TRAINED
 from patchsweep.report.groups import target_groups, target_names
 from patchsweep.report.job import Job
-from patchsweep.report.plotting import COLOURS, Drawing, cell_rates, new_figure, pages, running_mean
+from patchsweep.report.plotting import COLOURS, Drawing, new_figure, pages, running_mean
 from patchsweep.report.sweep import Sweep
 from patchsweep.report.tables import subject
 from patchsweep.runtime import layout
@@ -51,7 +50,7 @@ def _overall(sweep: Sweep, jobs: list[Job], points: pd.DataFrame, groups: dict[s
     means = points.groupby(["job", "patch"])[measures].mean()
     for job in jobs:
         for kind, (_, colour, _) in KINDS.items():
-            for rate in cell_rates(job, AS_TRAINED, kind).itertuples():
+            for rate in job.rates(patch=kind).itertuples():
                 means.loc[(job.name, kind), "value"] = rate.value
                 x = means.obtrusiveness[job.name, kind]
                 first.plot([x, x], [100 * rate.low, 100 * rate.high], color=colour, marker="_", linewidth=1, alpha=0.7)

@@ -17,7 +17,7 @@ from patchsweep.errors import InputError, first_line
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 HEADER_KEY = "patchsweep"
 
 

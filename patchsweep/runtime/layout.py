@@ -16,7 +16,6 @@ HISTORY = "history.parquet"
 EPOCHS = "epochs.parquet"
 COSTS = "costs.parquet"
 EXAMPLES = "examples"
-UNTARGETED_PATCH = "patch.png"
 DETECTOR = "detector.safetensors"
 DEFENSE = "defense.safetensors"
 VICTIM = "victim.safetensors"
@@ -26,16 +25,17 @@ BOXES = "boxes.csv"
 PASSED_OVER = "passed-over.csv"
 MASKS = "masks"
 PAGE = "report.html"
-PATCH_FILE = re.compile(r"(patch|opaque)-\d+\.png")
+PATCH_FILE = re.compile(r"(patch|opaque|aware)(-\d+)?\.png")
 REPORT_FILE = re.compile(
     r"((rotation|scale|location|joint|sweep)-(grid|curves|groups|defense)|as-trained|(detector-)?training"
     r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|stealth(-defenses)?|cost|translucent|gamma)(-\d+)?\.png"
-    r"|(summary|pooled|tradeoff|cost|stealth|location-groups)\.csv|table[12]\.(csv|md|tex)|report\.html"
+    r"|(summary|pooled|tradeoff|cost|stealth|location-groups|checks)\.csv|(table[12]|leaderboard)\.(csv|md|tex)|report\.html"
 )
 # The files that a job of each task may write, besides its status. A number stands for any.
 JOB_FILES = {
     "evaluate": {
         *(DESCRIPTION, RECORDS, HISTORY, EPOCHS, COSTS, DETECTOR, DEFENSE, "patch-0.png", "opaque-0.png"),
+        *("aware-0.png", "opaque.png", "aware.png"),
         *(EXAMPLES, f"{EXAMPLES}/0.png", f"{EXAMPLES}/stages-0.safetensors"),
     },
     "scan": {SCAN, BOXES, PASSED_OVER, PAGE, DETECTOR, DEFENSE, EPOCHS, MASKS, f"{MASKS}/row-0.png"},
@@ -46,8 +46,8 @@ JOB_FILES = {
 SWEEP_VARIABLE = "PATCHSWEEP_SWEEP"
 
 
-def patch_file(target: int, kind: str = "trained") -> str:
-    return f"{'patch' if kind == 'trained' else kind}-{target}.png"
+def patch_file(target: int | None, kind: str = "trained") -> str:
+    return ("patch" if kind == "trained" else kind) + ("" if target is None else f"-{target}") + ".png"
 
 
 def victim_note(detector: str) -> str:

@@ -85,6 +85,10 @@ class TrainerSettings(Schema):
     def fitting(self) -> AbstractContextManager:
         return float32_arithmetic(tf32=self.arithmetic == "tf32", tuned=True)
 
+    def autocast(self) -> AbstractContextManager:
+        """Return the context of a forward pass in a fit that Lightning does not run."""
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.arithmetic == "bf16-mixed")
+
     def made_with(self) -> dict[str, Any]:
         """Return what a stored patch records of the fit's hardware and precision."""
         gpu = {"gpu": torch.cuda.get_device_name()} if self.device == "cuda" else {}

@@ -26,9 +26,12 @@ class Entry:
         self.recipe = recipe
         self.folder = store / kind / digest(recipe)[:32]
 
+    def checksums(self) -> dict[str, str]:
+        return read_json(self.folder / MANIFEST)["checksums"]
+
     def is_intact(self) -> bool:
         try:
-            recorded = read_json(self.folder / MANIFEST)["checksums"]
+            recorded = self.checksums()
             return bool(recorded) and all(file_digest(self.folder / name) == recorded[name] for name in recorded)
         except (InputError, OSError, LookupError, TypeError, ValueError):
             return False

@@ -6,7 +6,7 @@ A prediction is a class index, or an image's (n, 6) boxes. It is right if it agr
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,9 @@ from patchsweep.transforms.threat import ThreatModel
 # One prediction per image, on the CPU: (N,) class indices, or N tensors of boxes.
 Predictions = Tensor | Sequence[Tensor]
 Size = tuple[int, int]
+# The truth's lead over the best other class (Carlini and Wagner, 2017), over all others together, which has the
+# cross-entropy's direction and does not saturate, or over the wrong class of this rank on the clean image.
+SearchLoss = Literal["margin", "log_odds", 1, 2, 3]
 
 
 class Region(ABC):
@@ -37,8 +40,16 @@ class Region(ABC):
         """Draw the (H, W) mask for an image with this clean prediction."""
 
     @abstractmethod
-    def describe(self, steps: int) -> list[str]:
-        """Return notes for the report, which say how hard the attack tried."""
+    def describe(self) -> str:
+        """Say where the patches lie, for the report."""
+
+    def at_peak(self, heat: Tensor) -> Tensor | None:
+        """Return the mask that covers the most of an (H, W) map, if the attacker may choose the place."""
+        return None
+
+    def moved(self, mask: Tensor, clean: Tensor, reach: float, random: np.random.Generator) -> Tensor | None:
+        """Return as many pixels at a place up to `reach` image sides away, if the attacker may choose the place."""
+        return None
 
 
 class Task(ABC):
@@ -93,9 +104,14 @@ class Task(ABC):
         """Return how far each image's outputs are from giving another prediction, if there is such a distance."""
         return None
 
-    def columns(self, predictions: dict[str, pa.Array], objects: Sequence[Tensor | None]) -> dict[str, Any]:
-        """Return the task's own columns of the records, from the predictions by their columns' names."""
-        return {}
+    @abstractmethod
+    def columns(
+        self, predictions: dict[str, pa.Array], labels: pa.Array, objects: Sequence[Tensor | None]
+    ) -> dict[str, Any]:
+        """Return the counts behind robust accuracy, and the task's own columns of the records.
+
+        The predictions go by their columns' names.
+        """
 
     def metrics(self, records: Path) -> list[tuple[pd.DataFrame, pd.DataFrame]]:
         """Return the task's own metrics, per target and pooled over targets."""
@@ -106,6 +122,14 @@ class Task(ABC):
     def objects(self, clean: Tensor, target: int | None, threat: ThreatModel) -> Tensor | None:
         """Return the (n, 4) boxes that get patches, or None if a patch may lie anywhere."""
         return None
+
+    def truth(self, clean: Tensor, target: int | None, threat: ThreatModel) -> Tensor:
+        """Return what an attack on an image has to take from the prediction: its class, or its patched boxes."""
+        return clean if (objects := self.objects(clean, target, threat)) is None else objects
+
+    @abstractmethod
+    def is_defeated(self, prediction: Tensor, truth: Tensor, target: int | None = None) -> bool:
+        """Say whether an attack has reached all of its aim."""
 
     def can_patch(self, clean: Tensor, target: int | None, threat: ThreatModel) -> bool:
         return (objects := self.objects(clean, target, threat)) is None or len(objects) > 0
@@ -127,6 +151,10 @@ class Task(ABC):
     @abstractmethod
     def untargeted_loss(self, outputs: Any, truth: Any, image_size: Size) -> Tensor:
         """Return (N,) losses that fall as the outputs move away from a region's `truth`."""
+
+    @abstractmethod
+    def search_loss(self, name: SearchLoss, outputs: Any, truth: Any, clean: Any, image_size: Size) -> Tensor:
+        """Return (N,) losses that keep their slope until an image is defeated. `clean` holds the unattacked outputs."""
 
     @abstractmethod
     def example_truth(self, images: Tensor) -> Any:

@@ -19,8 +19,8 @@ from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 from patchsweep.errors import InputError, some_of
 from patchsweep.metrics.records import BOXES
 from patchsweep.metrics.summary import box_metrics
-from patchsweep.tasks.base import Predictions, Region, Size, Task
-from patchsweep.tasks.objectness import Proposals, objectness_loss
+from patchsweep.tasks.base import Predictions, Region, SearchLoss, Size, Task
+from patchsweep.tasks.objectness import Proposals, objectness_loss, score_loss
 from patchsweep.transforms.boxes import CLASS, FIELDS, as_boxes, has_match
 from patchsweep.transforms.on_boxes import boxes_to_patch, cut_for, lay_out
 from patchsweep.transforms.patch import to_bytes
@@ -53,18 +53,15 @@ class BoxRegion(Region):
         # These are the pixels that are mostly covered, or for a patch under a pixel the one that is covered most.
         return cover[0, 0] >= cover.max().clamp(1e-12, 1 / 2)
 
-    def describe(self, steps: int) -> list[str]:
-        return [
-            "Each attack is fixed to its image, so the test grid does not apply.",
-            f"Each image is attacked for {steps} steps with no early stop, placed as transform says.",
-        ]
+    def describe(self) -> str:
+        return "Each attack is fixed to its image and placed as transform says, so the test grid does not apply."
 
 
 class Detection(Task):
     name, default_target, aim, scale_unit = "detection", "person", "hiding", "box diagonal"
     uses_labels, places_on_objects, prediction_type = False, True, BOXES
     column_suffix = "boxes"
-    attack_advice = "is for classifiers. Choose hiding, adaptive, file, per_image or folder."
+    attack_advice = "is for classifiers. Choose hiding, worst_case, per_image, black_box, adaptive, file or folder."
     defense_advice = "is for classifiers. On a detector, the certifiable one is objectseeker."
 
     def check_threat(self, threat: ThreatModel, supports: Collection[Support], shape: Shape | None) -> None:
@@ -97,14 +94,30 @@ class Detection(Task):
     def score(self, outcome: pa.Array, clean: pa.Array, label: pa.Array, target: int | None) -> tuple[Any, Any]:
         return pc.greater(clean, 0), pc.not_equal(outcome, clean)
 
-    def columns(self, predictions: dict[str, pa.Array], objects: Sequence[Tensor | None]) -> dict[str, Any]:
-        hidden = [
-            None if patched is None else not has_match(patched, self.from_plain(boxes.as_py())).all()
-            for patched, boxes in zip(objects, predictions["prediction"], strict=True)
-        ]
-        return {name.replace("prediction", self.column_suffix): boxes for name, boxes in predictions.items()} | {
-            "hidden": hidden
+    def columns(
+        self, predictions: dict[str, pa.Array], labels: pa.Array, objects: Sequence[Tensor | None]
+    ) -> dict[str, Any]:
+        # Where it is not known which objects have patches, all of them count.
+        pairs = zip(objects, predictions["clean_prediction"], strict=True)
+        patched = [self.from_plain(clean.as_py()) if own is None else own for own, clean in pairs]
+
+        def found(column: str) -> list[int | None]:
+            rows = zip(patched, predictions[column].to_pylist(), strict=True)
+            return [None if boxes is None else int(has_match(own, self.from_plain(boxes)).sum()) for own, boxes in rows]
+
+        right = found("prediction")
+        answers = [0 if count is None else len(own) for own, count in zip(patched, right, strict=True)]
+        hidden = [None if own is None else count != len(own) for own, count in zip(objects, right, strict=True)]
+        counts = {
+            "answers": answers,
+            "right_answers": right,
+            "undefended_right_answers": found("undefended_prediction"),
         }
+        boxes = {name.replace("prediction", self.column_suffix): one for name, one in predictions.items()}
+        return boxes | counts | {"hidden": hidden}
+
+    def is_defeated(self, prediction: Tensor, truth: Tensor, target: int | None = None) -> bool:
+        return not has_match(truth, prediction).any()
 
     def metrics(self, records: Path) -> list[tuple[pd.DataFrame, pd.DataFrame]]:
         return [box_metrics(records)]
@@ -130,6 +143,12 @@ class Detection(Task):
 
     def untargeted_loss(self, outputs: Proposals, truth: Sequence[Tensor], image_size: Size) -> Tensor:
         return objectness_loss(outputs, truth, image_size)
+
+    def search_loss(
+        self, name: SearchLoss, outputs: Proposals, truth: Sequence[Tensor], clean: Proposals, image_size: Size
+    ) -> Tensor:
+        """A box has no rival classes to aim at, so the log-odds are its objectness's, and all else is its score's."""
+        return (objectness_loss if name == "log_odds" else score_loss)(outputs, truth, image_size)
 
     def example_truth(self, images: Tensor) -> list[Tensor]:
         return [torch.tensor([[0.0, 0, images.shape[3], images.shape[2]]])] * len(images)

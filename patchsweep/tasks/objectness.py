@@ -1,4 +1,4 @@
-"""A detector's raw outputs, and the loss that hides boxes from it."""
+"""A detector's raw outputs, and the losses that hide boxes from it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from torchvision.ops import box_iou, clip_boxes_to_image
 from patchsweep.transforms.boxes import MATCHING_IOU
 
 NO_PROPOSAL = -30
+# The width of the soft step at the matching IoU.
+IOU_SOFTNESS = 0.07
 
 
 class Proposals(NamedTuple):
@@ -25,11 +27,7 @@ def objectness_loss(
     proposals: Proposals, boxes: Sequence[Tensor], image_size: tuple[int, int], temperature: float = 1
 ) -> Tensor:
     """Return each image's mean, over its (n, 4) boxes, of −log(1 − objectness), for the proposals that match one."""
-    if proposals.objectness.dtype == torch.bfloat16:
-        raise FloatingPointError(
-            "The detector scores in bfloat16, where a sure box has no gradient. Call .float() on its logits before "
-            "the sigmoid, or leave trainer.precision out."
-        )
+    _check_precision(proposals)
     losses = []
     for corners, objectness, own in zip(proposals.corners, proposals.objectness, boxes, strict=True):
         proposed = clip_boxes_to_image(corners.detach().float(), image_size)
@@ -37,3 +35,27 @@ def objectness_loss(
         logits = torch.where(matching, torch.logit(objectness.float(), 1e-6), NO_PROPOSAL)
         losses.append(functional.softplus(logits.logsumexp(dim=1) / temperature).mean())
     return torch.stack(losses)
+
+
+def score_loss(
+    proposals: Proposals, boxes: Sequence[Tensor], image_size: tuple[int, int], temperature: float = 1
+) -> Tensor:
+    """As `objectness_loss`, for the best class's score times a soft step of the overlap.
+
+    A box is then lost in any of three ways: by its objectness, by its class, or by its shape.
+    """
+    _check_precision(proposals)
+    losses = []
+    for corners, scores, own in zip(proposals.corners, proposals.scores, boxes, strict=True):
+        overlaps = box_iou(own.to(corners.device, non_blocking=True), clip_boxes_to_image(corners.float(), image_size))
+        chances = scores.amax(dim=1).float() * ((overlaps - MATCHING_IOU) / IOU_SOFTNESS).sigmoid()
+        losses.append(functional.softplus(torch.logit(chances, 1e-9).logsumexp(dim=1) / temperature).mean())
+    return torch.stack(losses)
+
+
+def _check_precision(proposals: Proposals) -> None:
+    if proposals.objectness.dtype == torch.bfloat16:
+        raise FloatingPointError(
+            "The detector scores in bfloat16, where a sure box has no gradient. Call .float() on its logits before "
+            "the sigmoid, or leave trainer.precision out."
+        )

@@ -1,6 +1,7 @@
 """The Saliuitl paper's scenarios: one patch area, laid out in one, two or four pieces, or as a triangle."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -38,8 +39,7 @@ def scenario_mask(scenario: Scenario, side: int, image_size: tuple[int, int], ra
     """Return an (H, W) mask of exactly side² pixels at a random place. Its pieces never overlap."""
     height, width = image_size
     mask = torch.zeros(height, width, dtype=torch.bool)
-    if scenario in ("single", "triangle"):
-        shape = _triangle(side) if scenario == "triangle" else torch.ones(side, side, dtype=torch.bool)
+    if (shape := single_shape(scenario, side)) is not None:
         mask[_span(len(shape), height, random), _span(len(shape), width, random)] = shape
     elif scenario == "double":
         rows, (left, right) = _span(side, height, random), _halves(side, width, random)
@@ -48,6 +48,19 @@ def scenario_mask(scenario: Scenario, side: int, image_size: tuple[int, int], ra
         columns = _halves(side, width, random)
         for rows in _halves(side, height, random):
             mask[rows, columns[0]] = mask[rows, columns[1]] = True
+    return mask
+
+
+def single_shape(scenario: Scenario, side: int) -> Tensor | None:
+    """Return the square mask of a patch that is in one piece."""
+    if scenario == "triangle":
+        return _triangle(side)
+    return torch.ones(side, side, dtype=torch.bool) if scenario == "single" else None
+
+
+def mask_at(shape: Tensor, top: int, left: int, image_size: Sequence[int]) -> Tensor:
+    mask = torch.zeros(*image_size, dtype=torch.bool)
+    mask[top : top + len(shape), left : left + len(shape)] = shape
     return mask
 
 

@@ -25,7 +25,7 @@ from patchsweep.victims.preprocessing import Preprocessing
 
 UNMASK = (
     "Take rounding, no_grad, inference_mode and detach out of its forward (x + (x.round() - x).detach() rounds and "
-    "keeps the gradient), or test given patches with attack=file."
+    "keeps the gradient), or use attack=black_box, which needs no gradient."
 )
 
 

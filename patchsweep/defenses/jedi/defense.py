@@ -11,6 +11,7 @@ from pydantic import Field
 from skimage.measure import label
 from torch import Tensor
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits
 from patchsweep.defenses.autoencoding import with_weights
 from patchsweep.defenses.base import (
@@ -20,12 +21,15 @@ from patchsweep.defenses.base import (
 )
 from patchsweep.defenses.jedi.autoencoder import MaskTraining, completed, grid_of, mask_autoencoder
 from patchsweep.defenses.masking import MaskingModel
+from patchsweep.defenses.stand_ins import grey_spread
 from patchsweep.defenses.windows import as_array, entropy, grey_windows, painted, smallest_window
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
 
 SMALLEST_REGION, INPAINTING_RADIUS = 0.005, 3
+# Grey levels that spread this far have about a patch's entropy. An aware patch stays under the second figure.
+SPREAD_AT_ALARM, SAFE_SPREAD = 12 / 255, 3 / 255
 
 
 class Entropies(NamedTuple):
@@ -86,6 +90,15 @@ class JediModel(MaskingModel):
         if self.network is None:
             return masks
         return [completed(self.network, mask) > self.defense.cut if mask.any() else mask for mask in masks]
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        """Jedi sees grey levels alone, so a patch of one grey is free to use colour."""
+
+        def alarm(attacked: Tensor, clean: Tensor) -> Tensor:
+            spread = grey_spread(attacked, clean, smallest_window(clean[0]) + 1)
+            return (spread - SAFE_SPREAD).relu() / (SPREAD_AT_ALARM - SAFE_SPREAD)
+
+        return [StandIn("constant grey", self.victim, alarm, alarm_weight=0.5)]
 
     def filled(self, image: Tensor, mask: Tensor) -> Tensor:
         # OpenCV would hand back the image, patch and all, when no pixel is left to fill from.

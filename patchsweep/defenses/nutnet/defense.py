@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits, training_record
 from patchsweep.defenses.autoencoding import with_weights
 from patchsweep.defenses.base import (
@@ -17,9 +18,13 @@ from patchsweep.defenses.base import (
 )
 from patchsweep.defenses.masking import MaskingModel
 from patchsweep.defenses.nutnet.autoencoder import Block, DestructiveTraining, block_autoencoder
+from patchsweep.defenses.stand_ins import patched_pixels
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
+
+# An aware patch keeps each of its blocks' errors under this share of the threshold.
+SAFE_SHARE = 0.7
 
 
 class NutNet(Defense):
@@ -58,11 +63,25 @@ class NutNetModel(MaskingModel):
         self.network = with_weights(partial(block_autoencoder, defense.block), state.tensors)
 
     def masks(self, image: Tensor, values: Sequence[float]) -> list[Tensor]:
-        blocks = split(2 * image - 1, self.defense.block)
-        errors = self.network(blocks.flatten(0, 1)).view(blocks.shape) - blocks
+        errors = self._errors(image)
         fine = errors.abs().sum(dim=2, keepdim=True) > self.defense.pixel_error
         coarse = errors.square().mean(dim=(2, 3, 4), keepdim=True)
         return [joined(fine & (coarse > value), image.shape[1:])[0] for value in values]
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        return [StandIn("low reconstruction error", self.victim, self._alarm, alarm_weight=0.5)]
+
+    def _errors(self, image: Tensor) -> Tensor:
+        blocks = split(2 * image - 1, self.defense.block)
+        return self.network(blocks.flatten(0, 1)).view(blocks.shape) - blocks
+
+    def _alarm(self, attacked: Tensor, clean: Tensor) -> Tensor:
+        alarms = []
+        for image, inside in zip(attacked.cpu(), patched_pixels(attacked, clean).cpu(), strict=True):
+            shares = self._errors(image).square().mean(dim=(2, 3, 4)) / max(self.value, 1e-3)
+            cover = split(inside, self.defense.block).mean(dim=(2, 3, 4))
+            alarms.append(((shares - SAFE_SHARE).relu() * cover).sum() / cover.sum().clamp(min=1e-6) / (1 - SAFE_SHARE))
+        return torch.stack(alarms).to(attacked.device)
 
     def filled(self, image: Tensor, mask: Tensor) -> Tensor:
         return torch.where(mask, 0.5, image)

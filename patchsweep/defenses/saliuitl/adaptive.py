@@ -1,18 +1,19 @@
 """The attacker who knows Saliuitl, and gives up some of a patch's effect to go unflagged (that paper's §4.3)."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from patchsweep.attacks.bank import BatchSize, Steps
-from patchsweep.attacks.base import Attack, AttackResult, Model
+from patchsweep.attacks.base import Attack, AttackResult
 from patchsweep.attacks.eot import EotAttack, OptimisedPatch, Resolution
 from patchsweep.attacks.hiding import HidingAttack
 from patchsweep.attacks.objective import Penalty
+from patchsweep.attacks.stand_in import Model
 from patchsweep.data.splits import Splits
 from patchsweep.defenses.saliuitl.defense import Saliuitl
-from patchsweep.defenses.saliuitl.surrogate import DetectorSurrogate
+from patchsweep.defenses.saliuitl.model import SaliuitlModel
 from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Option
 from patchsweep.tasks.base import Task
@@ -29,7 +30,8 @@ class AdaptiveAttack(Attack):
     stealth: Annotated[float, Field(ge=0, le=1)]
     shape: Shape
     size: Resolution | None
-    steps: Steps | None
+    steps: Steps | Literal["auto"] | None
+    max_steps: Steps | None
     batch_size: BatchSize | None
     learning_rate: PositiveFloat | None
     tv_weight: NonNegativeFloat | None
@@ -50,6 +52,9 @@ class AdaptiveAttack(Attack):
         """Return the plain attack. A defense that was tuned against the stealthy patch would have moved second."""
         return UNAWARE[task.name].parse(self.model_dump(exclude={"name", "stealth"}, exclude_none=True))
 
+    def aware(self, task: Task) -> OptimisedPatch:
+        return self.for_tuning(task)
+
     def check(
         self, victim: Victim, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
     ) -> None:
@@ -62,6 +67,7 @@ class AdaptiveAttack(Attack):
         attack = self.for_tuning(model.victim.task)
         if self.stealth:
             defended = self.opponent.fit(model.victim, threat, splits.without_test(), runtime)
-            surrogate = DetectorSurrogate(defended)
+            assert isinstance(defended, SaliuitlModel)
+            surrogate = defended.surrogate()
             attack = attack.model_copy(update={"penalty": Penalty(self.stealth, surrogate, surrogate.fingerprint)})
         return attack.run(model, threat, targets, splits, runtime)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.defenses.base import (
     DefendedModel,
     DefenseOutput,
@@ -16,6 +17,7 @@ from patchsweep.defenses.base import (
 )
 from patchsweep.defenses.saliuitl.detector import ATTACKED, CLEAN, WHOLE, Detector
 from patchsweep.defenses.saliuitl.ensemble import attribute_curves, binary_maps
+from patchsweep.defenses.saliuitl.surrogate import DetectorSurrogate
 from patchsweep.runtime import layout
 from patchsweep.tasks.base import Predictions
 from patchsweep.transforms.threat import ThreatModel
@@ -68,6 +70,12 @@ class SaliuitlModel(DefendedModel):
     def purify(self, images: Tensor) -> Tensor:
         masks: Any = self.run(images).mask
         return torch.stack(list(map(self.recovery.filled, images.cpu(), masks))).to(images)
+
+    def surrogate(self) -> DetectorSurrogate:
+        return DetectorSurrogate(self.extractor, self.detector, self.threshold)
+
+    def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
+        return [StandIn("low detector score", self.victim, self.surrogate().alarm)]
 
     def stages(self, image: Tensor) -> dict[str, Tensor]:
         output, maps = self.run(image[None]), self.extractor.maps(image[None]).cpu()

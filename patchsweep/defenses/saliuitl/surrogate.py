@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from patchsweep.defenses.base import DefendedModel
+from patchsweep.defenses.saliuitl.detector import Detector
 from patchsweep.defenses.saliuitl.ensemble import ATTRIBUTES
-from patchsweep.defenses.saliuitl.model import SaliuitlModel
 from patchsweep.defenses.saliuitl.network import normalised
 from patchsweep.runtime.hashing import digest
 from patchsweep.victims.base import weights_digest
+from patchsweep.victims.features import FeatureExtractor
 
 # Raise this with any change to the code that alters a stealthy patch, so that the old ones are not reused.
 METHOD_VERSION = 1
@@ -46,15 +46,23 @@ def _neighbours(cells: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 class DetectorSurrogate:
     """Maps images to the (N,) scores of the detector, with a gradient that lowers them."""
 
-    def __init__(self, model: DefendedModel) -> None:
-        assert isinstance(model, SaliuitlModel)
-        self.extractor, self.ensemble = model.extractor, model.ensemble
-        self.network = model.detector.network
-        self.limit = float(torch.logit(torch.tensor(model.threshold, dtype=torch.float64), 1e-12))
-        made_with = [model.extractor.layer, self.ensemble.model_dump(mode="json"), round(self.limit, 4)]
+    def __init__(self, extractor: FeatureExtractor, detector: Detector, threshold: float) -> None:
+        self.extractor, self.ensemble, self.network = extractor, detector.ensemble, detector.network
+        self.limit = float(torch.logit(torch.tensor(threshold, dtype=torch.float64), 1e-12))
+        made_with = [extractor.layer, self.ensemble.model_dump(mode="json"), round(self.limit, 4)]
         self.fingerprint = digest(METHOD_VERSION, weights_digest(self.network), made_with)
 
     def __call__(self, images: Tensor) -> Tensor:
+        logits, pull = self._logits_and_pull(images)
+        return (logits.sigmoid() + pull).to(images)
+
+    def alarm(self, attacked: Tensor, clean: Tensor) -> Tensor:
+        """Return the score on a scale where the threshold is 1."""
+        logits, pull = self._logits_and_pull(attacked)
+        return (2 * (logits - self.limit).sigmoid() + pull).to(attacked)
+
+    def _logits_and_pull(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the detector's logits, and zeros that carry the gradient."""
         maps = self.extractor.tracked_maps(images)
         exact = torch.from_numpy(self.ensemble.curves(maps.detach().cpu().numpy()))
         soft = soft_attributes(maps, self.ensemble.thresholds)[:, [*map(ATTRIBUTES.index, self.ensemble.attributes)]]
@@ -65,4 +73,4 @@ class DetectorSurrogate:
         relative = maps.flatten(1) / maps.detach().flatten(1).amax(dim=1, keepdim=True).clamp(min=1e-12)
         peak = PEAK_SOFTNESS * (relative / PEAK_SOFTNESS).logsumexp(dim=1)
         pull = pull + PEAK_WEIGHT * (logits.detach() - self.limit).sigmoid() * peak.cpu()
-        return (logits.detach().sigmoid() + (pull - pull.detach())).to(images)
+        return logits.detach(), pull - pull.detach()

@@ -1,0 +1,76 @@
+"""Per-image attacks in stages, each of which gets the images that the earlier ones left standing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from patchsweep.attacks.descent import Descender, Descent
+from patchsweep.attacks.image_patches import ImagePatches, patch_tensors
+from patchsweep.attacks.objective import Objective
+from patchsweep.attacks.random_search import RandomSearch
+from patchsweep.attacks.search import Search
+from patchsweep.attacks.stand_in import STAND_IN_VERSION, Model
+from patchsweep.data.example import Example, load_batch
+from patchsweep.runtime.hashing import digest, random_stream
+from patchsweep.runtime.settings import Runtime
+from patchsweep.tasks.base import Region
+from patchsweep.transforms.threat import ThreatModel
+from patchsweep.victims.clean import clean_predictions
+
+# Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
+METHOD_VERSION = 1
+Stage = Descent | RandomSearch
+
+
+@dataclass(frozen=True)
+class Cascade(ImagePatches):
+    model: Model
+    region: Region
+    threat: ThreatModel
+    stages: Sequence[Stage]
+    objective: Objective
+    runtime: Runtime
+    unaware: ImagePatches | None = None  # Fitted patches to try first, so that knowing the defense never loses.
+
+    def method(self) -> dict[str, Any]:
+        method = {"cascade": [METHOD_VERSION, STAND_IN_VERSION], "stages": list(map(asdict, self.stages))}
+        return method | (
+            {"unaware": digest(self.unaware.recipe), "bound": self.threat.patch_bound} if self.unaware else {}
+        )
+
+    def passes(self, example: Example) -> float:
+        return float(self.stored(example)["passes"])
+
+    def is_defeated(self, example: Example) -> bool:
+        return bool(self.stored(example)["defeated"])
+
+    def _attack(self, examples: Sequence[Example]) -> Iterator[dict[str, Tensor]]:
+        runtime, victim = self.runtime, self.model.victim.to(self.runtime.device)
+        images = load_batch(examples, victim.preprocessing).to(runtime.device)
+        streams = [random_stream(runtime.seed, "per image", example.identity) for example in examples]
+        search = Search(self.model, self.region, images, clean_predictions(victim, examples, runtime), streams)
+        for row, example in enumerate(examples if self.unaware else []):
+            assert self.unaware
+            colours, mask = self.unaware.layer(example).to(runtime.device).split([3, 1])
+            search.offer(row, torch.where(mask > 0, colours, images[row]), mask > 0, torch.inf, judged=True)
+        stand_ins = self.model.stand_ins(self.threat) if any(isinstance(s, Descent) for s in self.stages) else []
+        descenders = [Descender(search, one, runtime.trainer, self.objective.loss) for one in stand_ins]
+
+        def waiting() -> list[int]:
+            # A certified image gets the first stage alone, as a check on its certificate.
+            return [row for row in search.survivors() if not any(one.is_safe(row) for one in descenders)]
+
+        with runtime.trainer.fitting():
+            for stage in self.stages:
+                if isinstance(stage, Descent):
+                    for descender in descenders:
+                        if rows := waiting():
+                            descender.run(stage, rows)
+                elif rows := waiting():
+                    stage.run(search, rows, runtime.trainer)
+        for row, (image, mask) in enumerate(zip(search.best, search.masks, strict=True)):
+            outcome = {"passes": float(search.passes[row]), "defeated": search.is_defeated(row)}
+            yield patch_tensors(image, mask) | {name: torch.tensor(value) for name, value in outcome.items()}

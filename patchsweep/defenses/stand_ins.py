@@ -1,0 +1,74 @@
+"""The parts of stand-ins that suit more than one defense, or any."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from patchsweep.runtime.devices import float32_arithmetic
+from patchsweep.victims.base import Victim
+
+# A defense that changes a patch's values by this much on average has raised its alarm.
+CHANGE_AT_ALARM = 0.05
+# OpenCV's weights of red, green and blue in a grey level.
+LUMA = (0.299, 0.587, 0.114)
+
+
+def patched_pixels(attacked: Tensor, clean: Tensor) -> Tensor:
+    """Return an (N, 1, H, W) map that is 1 under the patches."""
+    return (attacked.detach() != clean).any(dim=1, keepdim=True).float()
+
+
+def mean_over(values: Tensor, weights: Tensor) -> Tensor:
+    return (values * weights).sum(dim=(1, 2, 3)) / weights.expand_as(values).sum(dim=(1, 2, 3)).clamp(min=1)
+
+
+def change_alarm(purify: Callable[[Tensor], Tensor], attacked: Tensor, clean: Tensor) -> Tensor:
+    """Measure how far the defense moves the patch. Lowering that leads to a patch that it leaves alone."""
+    with torch.no_grad(), float32_arithmetic():
+        purified = purify(attacked.detach().clone())
+    return mean_over((attacked - purified).abs(), patched_pixels(attacked, clean)) / CHANGE_AT_ALARM
+
+
+def grey_spread(attacked: Tensor, clean: Tensor, window: int) -> Tensor:
+    """Return the patches' mean standard deviation of grey within a window. The entropy there is about its logarithm."""
+    inside = patched_pixels(attacked, clean)
+    # A soft edge takes its grey from the image.
+    inside = -functional.max_pool2d(-inside, 3, 1, 1)
+    grey = sum(weight * plane for weight, plane in zip(LUMA, attacked.split(1, dim=1), strict=True)) - 0.5
+    moments = torch.cat([inside, inside * grey, inside * grey**2], dim=1)
+    for shape in ((window, 1), (1, window)):
+        moments = functional.avg_pool2d(moments, shape, 1, (shape[0] // 2, shape[1] // 2))
+    mean, square = (moments[:, 1:] / moments[:, :1].clamp(min=1e-6)).split(1, dim=1)
+    return mean_over(((square - mean**2).clamp(min=0) + 1e-6).sqrt(), inside)
+
+
+def through_victim_calls(victim: Victim, predict: Callable[[Tensor], object], images: Tensor) -> Any:
+    """Run a defense, and return the outputs for one of the inputs that it gave the victim, drawn at random.
+
+    The gradient follows the defense's own steps to that input, or passes straight through where they have none.
+    """
+    return victim(torch.stack([_one_input(victim, predict, image) for image in images]))
+
+
+def _one_input(victim: Victim, predict: Callable[[Tensor], object], image: Tensor) -> Tensor:
+    seen: list[Tensor] = []
+    with victim.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), float32_arithmetic():
+        try:
+            predict(image[None].clone())
+        except (RuntimeError, TypeError):  # NumPy and Pillow refuse a tensor that has a gradient.
+            seen.clear()
+            predict(image.detach()[None].clone())
+    inputs = [one for batch in seen for one in batch if one.shape == image.shape] or [image]
+    chosen = inputs[int(torch.randint(len(inputs), ()))]
+    # Rounding leaves a gradient that exists and is zero.
+    if (
+        chosen.grad_fn
+        and torch.autograd.grad(chosen, image, torch.randn_like(chosen), retain_graph=True, materialize_grads=True)[
+            0
+        ].any()
+    ):
+        return chosen
+    return image + (chosen - image).detach()
