@@ -57,6 +57,8 @@ bench: .venv/bench-installed ## Run the benchmarks on the photographs in DATA=fo
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.success "$(DATA)"
 	$(BIN)/python -m benchmarks.versus_art "$(DATA)"
+	$(BIN)/python -m benchmarks.convergence "$(DATA)"
+	$(BIN)/python -m benchmarks.black_box "$(DATA)"
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.folders
 	$(BIN)/python -m benchmarks.saliuitl "$(DATA)"

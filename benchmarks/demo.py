@@ -1,4 +1,4 @@
-"""The demo, and the demo again, side by side with version 0.5.0. It needs the repository's history."""
+"""The bare demo, and the demo again, side by side with version 0.5.0. It needs the repository's history."""
 
 import subprocess
 import tarfile
@@ -9,7 +9,7 @@ import patchsweep
 from benchmarks.common import measured_command
 
 RELEASE = "da0442a"
-DEMO = ["-m", "transform.rotation_max=0,36,72", "attack.steps=400", "trainer.enable_progress_bar=false"]
+DEMO = ["-m", "transform.rotation_max=0,36,72", "trainer.enable_progress_bar=false"]
 
 
 def check_out(folder: Path) -> Path:

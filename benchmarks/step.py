@@ -5,12 +5,14 @@ import sys
 import time
 from collections import defaultdict
 from typing import Any
+from unittest.mock import patch
 
 import timm
 import torch
 from torch import Tensor, nn
 
-from benchmarks.common import fresh_job
+from benchmarks.common import fresh_job, timed_fit
+from patchsweep.attacks.bank import PatchBank
 from patchsweep.victims.classifier import Classifier
 
 # Short fits in turn, so that a drift in the machine's speed hits all alike. A fit's 16 timed steps span one decoding.
@@ -21,11 +23,14 @@ class Timed:
     """Stands in for a model under attack, and notes when each of its passes starts and ends."""
 
     def __init__(self, victim: Classifier, plain: nn.Module | None) -> None:
-        self.victim, self.plain, self.fingerprint = victim, plain, victim.fingerprint
+        self.victim, self.plain = victim, plain
         self.marks: dict[str, list[float]] = defaultdict(list)
 
     def mark(self, event: str) -> Any:
         return lambda *_: self.marks[event].append(time.perf_counter())
+
+    def attach(self) -> Any:
+        return lambda bank: setattr(bank, "run_victim", self.differentiable)
 
     def differentiable(self, images: Tensor) -> Tensor:
         self.mark("forward")()
@@ -52,7 +57,8 @@ def main(names: list[str]) -> None:
             for label, model in models.items():
                 with fresh_job(f"victim={name}", f"attack.steps={STEPS}") as job:
                     timed = Timed(job.victim, model)
-                    job.attack.patches(timed, job.threat, job.targets, job.splits.train, job.runtime)
+                    with patch.object(PatchBank, "on_fit_start", timed.attach()):
+                        timed_fit(job)
                     steps[label] += timed.steps()
 
         # Images are decoded before every sixteenth step: the median leaves that out, and the total counts it.

@@ -7,6 +7,7 @@ from benchmarks.common import fresh_job, photographs, success, timed_fit
 
 # Toaster is left out, so that its figure is not one that the defaults are chosen on.
 TARGETS = "target.classes=[banana,cellular telephone,tabby]"
+STEPS = "attack.steps=400"
 SETTINGS = {
     "default": [],
     "momentum 0.9, temperature 1": ["attack.momentum=0.9", "attack.temperature=1"],
@@ -23,9 +24,9 @@ def report(label: str, overrides: list[str], seeds: int) -> None:
 
 
 def main(folder: str) -> None:
-    report("toaster, default", photographs(folder), seeds=3)
+    report("toaster, default", [*photographs(folder), STEPS], seeds=3)
     for label, overrides in SETTINGS.items():
-        report(label, [*photographs(folder), TARGETS, *overrides], seeds=2)
+        report(label, [*photographs(folder), STEPS, TARGETS, *overrides], seeds=2)
 
 
 if __name__ == "__main__":

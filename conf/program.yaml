@@ -41,7 +41,8 @@ hydra:
         patchsweep 'target.classes=[859,banana]'              indices, names or WordNet ids
         patchsweep attack=file attack.path=patch.png target.classes=banana
         patchsweep -m defense=none,saliuitl                   what the defense recovers, and what it costs
-        patchsweep -m defense=saliuitl,nutnet,jedi,fns        a leaderboard on the same attacked images
+        patchsweep -m attack=worst_case defense=nutnet,fns    a leaderboard, under attacks that know each defense
+        patchsweep target=none                                an untargeted patch
         patchsweep task=scan defense=saliuitl data=folder data.root=clean data.test_root=suspect
         patchsweep victim=darknet victim.cfg=my.cfg victim.checkpoint=my.weights data=voc data.root=VOCdevkit
         patchsweep -m attack=adaptive attack.stealth=0,0.1,0.5 defense=saliuitl

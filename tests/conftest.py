@@ -91,7 +91,7 @@ def tiny_overrides(tiny_files):
         *(f"victim.class_names={tiny_files}/classes.txt", "data=folder", f"data.root={tiny_files}/images"),
         *("attack.steps=4", "test.rotation=[0,90]", "test.scale=[0.3]", "logger=none", "trainer.accelerator=cpu"),
         # Its weights are random, so the labels mean nothing to it.
-        *("trainer.enable_progress_bar=false", "victim.min_accuracy=0", "test.timed=1"),
+        *("trainer.enable_progress_bar=false", "victim.min_accuracy=0", "test.timed=1", "aware=false"),
     ]
 
 
@@ -225,7 +225,7 @@ def colour_overrides(colour_files):
         ),
         *(f"victim.class_names={colour_files}/colour.names", "data=folder", f"data.root={colour_files}/train"),
         *(f"data.test_root={colour_files}/test", "attack.steps=30", "test=as_trained", "logger=none"),
-        *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false", "test.timed=1"),
+        *("trainer.accelerator=cpu", "trainer.enable_progress_bar=false", "test.timed=1", "aware=false"),
     ]
 
 

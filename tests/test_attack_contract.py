@@ -28,6 +28,8 @@ STRONG = {
     "translucent": [*LARGE, "attack.obtrusiveness=0.8"],
     "adaptive": [*LARGE, "attack.stealth=0.1"],
     "per_image": ["attack.size=24", "attack.steps=15"],
+    "worst_case": ["attack.size=24", "test.images=6"],
+    "black_box": ["attack.size=24", "attack.queries=150"],
     "file": LARGE[:3],
 }
 
@@ -40,6 +42,7 @@ def build(tiny_overrides, colour_overrides, saved_defense, saved_on_boxes, tmp_p
         victim, saved = (tiny_overrides, saved_defense) if kind == "classifier" else (colour_overrides, saved_on_boxes)
         common = [one for one in victim if not one.startswith("attack.")] + ["test.rotation=[]", "test.scale=[]"]
         steps = ["attack.steps=30"] * (option not in ("file", "folder"))
+        steps = {"worst_case": ["test.images=6"], "black_box": ["attack.queries=150"]}.get(option, steps)
         strong = ["data.labels=false", *STRONG.get(option, [])] if kind == "classifier" else steps
         known = ["defense=saliuitl", f"defense.path={saved}"] * (option == "adaptive")
         return checked(composed(*common, f"store={store}", f"attack={option}", *strong, *known, *changes))

@@ -11,6 +11,7 @@ from patchsweep.metrics.precision import nmap
 from patchsweep.tasks.objectness import objectness_loss
 from patchsweep.transforms.boxes import FIELDS, as_boxes, has_match, mirrored
 from patchsweep.transforms.on_boxes import PIECES, boxes_to_patch, cut_for, lay_out
+from patchsweep.transforms.zoom import zoomed
 from patchsweep.victims.object_detector import Proposals
 
 SIZE = (200, 300)
@@ -140,3 +141,12 @@ def test_nmaps_interval_is_over_photographs_and_empty_without_variation():
     assert np.diff(nmap(truth, found, [str(n // 10) for n in range(40)])[1:3]) > 1.5 * (high - low)
     assert np.isnan(nmap(truth, truth, [str(n) for n in range(40)])[1:3]).all()
     assert nmap(truth, [[]] * 40)[0] == 0 and np.isnan(nmap([], [])).all()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_zoomed_box_stays_on_its_object(seed):
+    image, box = torch.zeros(3, 60, 80), torch.tensor([[5.0 + 6 * seed, 20, 25 + 6 * seed, 50]])
+    image[:, 20:50, 5 + 6 * seed : 25 + 6 * seed] = 1
+    new, [moved] = zoomed(image, box, np.random.default_rng(seed))
+    rows, columns = (new[0] > 0.6).nonzero().T
+    assert moved.tolist() == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=1)

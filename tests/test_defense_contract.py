@@ -78,6 +78,22 @@ def test_a_defense_keeps_the_contract(checked, option, kind, tmp_path):
     assert weights_digest(victim.model) == weights and model.describe()["summary"]
 
 
+@pytest.mark.parametrize(("option", "kind"), [case for case in CASES if case[0][-2:] not in ("_e", "_g", "50")])
+def test_each_stand_in_gives_an_attack_a_gradient_that_lowers_its_alarm(checked, option, kind):
+    job = checked(option, kind)
+    model, attacked = job.fit_defense(), speckled(job)[1:]
+    clean = load_batch(job.splits.test[1:3], job.victim.preprocessing)
+    # The last value is the strictest for some defenses, and the first for others.
+    for stand_in in (
+        one for value in model.values[:: len(model.values) - 1] for one in model.at(value).stand_ins(job.threat)
+    ):
+        tracked = attacked.clone().requires_grad_()
+        assert torch.autograd.grad(tensors_of(stand_in.differentiable(tracked))[-1].sum(), tracked)[0].any()
+        if stand_in.alarm and (alarm := stand_in.alarm(tracked, clean).sum()) > 0 and option != "saliuitl":
+            slope = torch.autograd.grad(alarm, tracked)[0] * (attacked != clean)
+            assert stand_in.alarm(attacked - 0.01 * slope / slope.abs().max(), clean).sum() < alarm
+
+
 @pytest.fixture(scope="module")
 def recovery(tmp_path_factory):
     """Gives a defense's recovery rate minus its lost prediction rate, on a victim that any noisy patch fools."""
@@ -103,6 +119,14 @@ def recovery(tmp_path_factory):
 @pytest.mark.parametrize("option", [option for option, kind in CASES if kind == "classifier" and option != "pad"])
 def test_a_defense_undoes_a_glaring_patch(recovery, option):
     assert recovery(option, textures.QUICK.get(option, {})) >= 0.5
+
+
+@pytest.mark.command
+@pytest.mark.parametrize("option", ["nutnet", "jedi", "themis", "saliuitl"])
+def test_an_attacker_who_knows_a_defense_gets_past_it(option):
+    settings = textures.SETTINGS | textures.QUICK.get(option, {}) | {"attack.size": 24, "test.images": 4}
+    result = patchsweep.evaluate(textures.Network(), textures.images(), "worst_case", option, settings)
+    assert result.leaderboard.set_index("defense").robust_accuracy[option] <= 0.25
 
 
 def test_the_identity_fails_that_test(recovery):

@@ -20,6 +20,11 @@ FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (Path(__file__).parent / f"format{versi
 FORMAT_5 = FORMAT_4.with_name("format5")
 COMMANDS_5 = yaml.safe_load((FORMAT_5 / "commands.yaml").read_text())
 RUNS_4 = ["sweep", "defended", "per_image"]
+NEW_METRICS = ["robust_accuracy", "converged", "attack_passes"]
+
+
+def assert_same_figures(now, then):
+    pd.testing.assert_frame_equal(now[~now.metric.isin(NEW_METRICS)].reset_index(drop=True), then, check_dtype=False)
 
 
 @pytest.mark.parametrize("run", [FORMAT_1, FORMAT_2, FORMAT_3, *(FORMAT_4 / name for name in RUNS_4)])
@@ -44,12 +49,11 @@ def test_a_format_4_command_fits_nothing_again_and_gives_the_same_figures(progra
     shutil.copy("detector.safetensors", "trained")
     typed = json.loads((FORMAT_4 / run / "sweep.json").read_text())["jobs"][0]["arguments"]
     swept = ["-m", "defense=none,fns,patchcleanser"] if run == "sweep" else []
-    outcome = program(
-        *(argument for argument in typed if argument != "defense=none"), *swept, "trainer.accelerator=cpu"
-    )
+    typed = [argument for argument in typed if argument != "defense=none"]
+    outcome = program(*typed, *swept, "aware=false", "trainer.accelerator=cpu")
     assert outcome.code == 0
     assert stored_fits(tmp_path) == stored_fits(FORMAT_4)
-    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "summary.csv") for folder in (outcome.folder, FORMAT_4 / run)))
+    assert_same_figures(*(pd.read_csv(folder / "summary.csv") for folder in (outcome.folder, FORMAT_4 / run)))
 
 
 @pytest.mark.parametrize("run", COMMANDS_5["runs"])
@@ -62,10 +66,11 @@ def test_a_format_5_command_fits_nothing_again_and_gives_the_same_records(progra
     write_colour_detector(tmp_path)
     write_scenes(tmp_path)
     typed = COMMANDS_5["runs"][run].format(**COMMANDS_5).split()
+    typed += ["aware=false", *["attack.published=true"] * (run == "hiding")]
     outcome = program(*typed, "store=store", "test.timed=0", "logger=none", "trainer.accelerator=cpu")
     assert outcome.code == 0 and stored_fits(tmp_path) == stored_fits(FORMAT_5)
-    pd.testing.assert_frame_equal(patchsweep.read_sweep(outcome.folder), patchsweep.read_sweep(FORMAT_5 / run))
-    pd.testing.assert_frame_equal(*(pd.read_csv(folder / "summary.csv") for folder in (outcome.folder, FORMAT_5 / run)))
+    assert_same_figures(patchsweep.read_sweep(outcome.folder), patchsweep.read_sweep(FORMAT_5 / run))
+    assert_same_figures(*(pd.read_csv(folder / "summary.csv") for folder in (outcome.folder, FORMAT_5 / run)))
     for path in (FORMAT_5 / run).rglob("records.parquet"):
         then, now = (pd.read_parquet(one) for one in (path, outcome.folder / path.relative_to(FORMAT_5 / run)))
         # The pixels' hash follows the CPU's rounding, and the boxes are counted in the prediction columns.

@@ -9,5 +9,6 @@ steps: null
 max_steps: null
 batch_size: null
 learning_rate: null
+published: null
 tv_weight: null
 nps_weight: null

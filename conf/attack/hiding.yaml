@@ -1,5 +1,7 @@
 _target_: patchsweep.attacks.hiding.HidingAttack
 name: hiding
+# true is the weaker attack of Thys et al., which lowers the objectness alone and does not zoom its training images.
+published: false
 shape: square
 # Resolution in pixels. Unset, it is about a patch's side on a typical box.
 size: null
@@ -8,11 +10,10 @@ steps: auto
 max_steps: 6400
 batch_size: 2
 optimizer: adam
-learning_rate: 0.05
+# Unset, it is 0.1, or 0.05 for the published attack.
+learning_rate: null
 momentum: 0.9
-# What the patch lowers: a box's score and overlap, or, as Thys et al. do, its objectness.
-lowers: score
-# The loss's logits are divided by this in the loss.
+# The loss's logits are divided by this.
 temperature: 1
 # Thys et al.'s weights of the total variation and of the distance to printable colours.
 tv_weight: 2.5

@@ -6,7 +6,7 @@ defaults:
 
 # The paper's protocol has no attacker who knows each defense.
 aware: false
-attack: {steps: 10000, batch_size: 8}
+attack: {steps: 10000, batch_size: 8, published: true}
 test: {controls: false, images: 128, timed: 100}
 tuning: {images: 100}
 hydra:

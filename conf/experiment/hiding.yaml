@@ -3,7 +3,7 @@
 defaults:
   - override /victim: darknet
 
-attack: {steps: 10000, batch_size: 8}
+attack: {steps: 10000, batch_size: 8, published: true}
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -8,7 +8,7 @@ defaults:
 
 # The paper's protocol has no attacker who knows each defense.
 aware: false
-attack: {steps: 10000, batch_size: 8}
+attack: {steps: 10000, batch_size: 8, published: true}
 hydra:
   mode: MULTIRUN
   sweeper:

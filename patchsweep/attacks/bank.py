@@ -98,6 +98,7 @@ class PatchSpec:
 class PatchBank(LightningModule):
     """The patches share their images, shape, size and location. Each has its own placements, loss and gradient."""
 
+    clean_images: Tensor  # What lies under each of a step's patches.
     truth: Tensor  # For each patched image, the class to reach, or else to leave.
     targets: Tensor
     outline: Tensor
@@ -134,7 +135,9 @@ class PatchBank(LightningModule):
 
     def forward(self) -> Tensor:
         """Return the (K, 4, S, S) RGBA patches."""
-        colours = self.objective.colours(self.colour).clamp(0, 1) if self.objective.colours else self.colour
+        colours: Tensor = self.colour
+        for restrict in filter(None, [self.stand_in and self.stand_in.colours, self.objective.colours]):
+            colours = restrict(colours).clamp(0, 1)
         return torch.cat([colours, self.opacity()], dim=1)
 
     @staticmethod
@@ -170,9 +173,9 @@ class PatchBank(LightningModule):
     def training_step(self, batch: Batch) -> Tensor:
         with seeded(self.seed % 2**32 + self.global_step, self.device) if self.stand_in else nullcontext():
             patched, losses = self.patched_and_losses(batch)
-            if self.stand_in and self.stand_in.alarm:
+            if self.stand_in and self.stand_in.alarm and not self.stand_in.colours:
                 with torch.autocast(self.device.type, enabled=False):
-                    alarms = self.stand_in.alarm(patched, batch.images.repeat(len(self.specs), 1, 1, 1))
+                    alarms = self.stand_in.alarm(patched, self.clean_images)
                 self.record(alarm=(alarms := alarms.view(len(self.specs), -1).mean(dim=1)))
                 losses = losses + self.stand_in.alarm_weight * alarms
         patched.register_hook(self._note_gradient)
@@ -198,8 +201,8 @@ class PatchBank(LightningModule):
         images, count = batch.images, len(self.specs)
         with torch.autocast(self.device.type, enabled=False):
             patches = self()[:, None].expand(-1, len(images), -1, -1, -1).flatten(0, 1)
-            copies = images.expand(count, *images.shape).flatten(0, 1)
-            patched = render(copies, patches, self.placements(batch.saliency))
+            self.clean_images = images.expand(count, *images.shape).flatten(0, 1)
+            patched = render(self.clean_images, patches, self.placements(batch.saliency))
         logits = self.run_victim(patched).float().view(count, len(images), -1)
         if batch.clean is None:
             self.truth = self.targets.repeat_interleave(len(images))

@@ -79,16 +79,22 @@ class Rounds:
             fits = [_Fit(spec, None) for spec in specs]
             self._train(fits, self.fitter.settings.steps)
             return [self._patch(fit) for fit in self._continued(fits)]
-        trials = [[_Fit(spec, one) for spec in specs] for one in model.stand_ins(self.validation.threat)]
-        for fits in trials:
-            self._train(fits, self.fitter.settings.steps)
+        plain = replace(self.validation, model=model.without_defense())
+        unaware = Rounds(replace(self.fitter, model=plain.model), plain, self.most_steps).patches(specs)
+        ceilings = [plain.success(one.patch, spec)[0] for one, spec in zip(unaware, specs, strict=True)]
+        trials: list[list[_Fit]] = [[] for _ in specs]
+        for stand_in in model.stand_ins(self.validation.threat):
+            # No further stand-in is needed once the defense has next to no effect.
+            for rivals, spec, ceiling in zip(trials, specs, ceilings, strict=True):
+                if not any(fit.successes[0] > max(ceiling - 2 * LEAST_GAIN, NEAR_ZERO) for fit in rivals):
+                    rivals.append(_Fit(spec, stand_in))
+            if fits := [rivals[-1] for rivals in trials if not rivals[-1].entries]:
+                self._train(fits, self.fitter.settings.steps)
         chosen = []
-        for rivals in zip(*trials, strict=True):
+        for rivals in trials:
             chosen.append(winner := max(rivals, key=lambda fit: (fit.successes, -fit.history.loss.tail(50).mean())))
             winner.passes = sum(fit.passes for fit in rivals)
-        plain = model.without_defense()
-        unaware = Rounds(replace(self.fitter, model=plain), replace(self.validation, model=plain), self.most_steps)
-        return list(map(self._stronger, self._continued(chosen), unaware.patches(specs)))
+        return list(map(self._stronger, self._continued(chosen), unaware))
 
     def _continued(self, fits: list[_Fit]) -> list[_Fit]:
         """Double the steps of the fits that are still rising, up to the cap."""

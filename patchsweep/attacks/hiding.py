@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeFloat
@@ -26,6 +26,7 @@ from patchsweep.transforms.boxes import mirrored
 from patchsweep.transforms.on_boxes import PIECES, boxes_to_patch, cut_for, lay_out
 from patchsweep.transforms.scenarios import Scenario
 from patchsweep.transforms.threat import ThreatModel
+from patchsweep.transforms.zoom import zoomed
 from patchsweep.victims.base import Victim
 from patchsweep.victims.clean import with_clean_predictions
 
@@ -36,6 +37,7 @@ MUTED_COLOURS = tuple(itertools.product((0.1, 0.5, 0.9), repeat=3))
 PUBLISHED_SIDE, VARIATION_FLOOR = 300, 0.1
 # The diagonal of a typical box, over the image's shorter side.
 TYPICAL_DIAGONAL = 0.75
+PUBLISHED_RATE = 0.05
 
 
 def total_variation(colour: Tensor) -> Tensor:
@@ -54,11 +56,11 @@ class HidingOptimiser(Optimiser):
     nps_weight: NonNegativeFloat
     palette: Many[tuple[Level, Level, Level]]
     jitter: bool
-    lowers: Literal["score", "objectness"]
+    published: bool
 
     def recipe(self) -> dict[str, Any]:
-        # Stored patches from before this key existed lowered the objectness.
-        return self.model_dump(mode="json", exclude={"lowers"} if self.lowers == "objectness" else None)
+        # Stored patches from before this key existed are of the published attack.
+        return self.model_dump(mode="json", exclude={"published"} if self.published else None)
 
 
 class _InScenario(HidingOptimiser):
@@ -88,6 +90,10 @@ class HidingBank(PatchBank):
         if random.random() < 1 / 2:
             images, boxes = images.flip(3), [mirrored(own, images.shape[3]) for own in boxes]
         with torch.autocast(self.device.type, enabled=False):
+            if not settings.published:
+                pairs = [zoomed(image, own, random) for image, own in zip(images, boxes, strict=True)]
+                images, boxes = torch.stack([image for image, _ in pairs]), [own for _, own in pairs]
+            self.clean_images = images
             [patch], drawn = self(), self.placements()
             if settings.jitter:
                 noise = torch.from_numpy(random.uniform(-0.1, 0.1, self.colour.shape[1:])).to(patch, non_blocking=True)
@@ -96,7 +102,7 @@ class HidingBank(PatchBank):
             pieces = lay_out(boxes, drawn.angle, drawn.scale, settings.scenario, self.spec.shape, images.shape[2:])
             patched = pieces.pasted(images, patch)
         usual = partial(
-            score_loss if settings.lowers == "score" else objectness_loss,
+            objectness_loss if settings.published else score_loss,
             image_size=self.victim.image_size,
             temperature=settings.temperature,
         )
@@ -109,6 +115,7 @@ class HidingBank(PatchBank):
 
 class HidingAttack(OptimisedPatch, HidingOptimiser):
     tasks = ("detection",)
+    first_steps = 800
 
     def check(
         self, victim: Victim, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime

@@ -27,6 +27,8 @@ class StandIn:
     differentiable: Callable[[Tensor], Any]  # From images to the victim's raw outputs.
     alarm: Alarm | None = None  # The attack lowers this too.
     alarm_weight: float = 1  # Its weight beside the loss of a universal patch.
+    # Maps a universal patch's learned (K, 3, S, S) values to colours that pass the defense, in place of the alarm.
+    colours: Callable[[Tensor], Tensor] | None = None
     draws: int = 1  # An attack on one image averages its gradient over this many passes.
     # Maps one image to the (H, W) mask of the places where a patch can win, which is empty if there is provably none.
     weak_places: Callable[[Tensor], Tensor] | None = None

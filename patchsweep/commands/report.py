@@ -58,8 +58,6 @@ def write_report(sweep: Sweep, folder: Path) -> list[SavedFigure]:
 def publish(sweep: Sweep, folder: Path, logger: LoggerSettings) -> None:
     """Write the tables, figures and page into `folder`, print the headline table, and tell W&B."""
     figures = write_report(sweep, folder)
-    print(
-        f"\n{terminal_text(sweep)}\n\n{boards_text(sweep)}{leaderboard_for_terminal(sweep)}Report: {folder / layout.PAGE}",
-        flush=True,
-    )
+    tables = f"{terminal_text(sweep)}\n\n{boards_text(sweep)}{leaderboard_for_terminal(sweep)}"
+    print(f"\n{tables}Report: {folder / layout.PAGE}", flush=True)
     log_sweep(logger, sweep, figures, folder)

@@ -17,7 +17,7 @@ from torch import Tensor
 from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.example import Example, check_batch, load_batch
 from patchsweep.data.splits import Splits, known_images, training_record
-from patchsweep.defenses.stand_ins import change_alarm, through_victim_calls
+from patchsweep.defenses.stand_ins import change_alarm, contrast_alarm, smoothness_alarm, through_victim_calls
 from patchsweep.errors import InputError
 from patchsweep.runtime import layout
 from patchsweep.runtime.devices import float32_arithmetic
@@ -215,13 +215,20 @@ class DefendedModel:
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
         """Return what an aware attack tries. These need nothing but `purify`, or else `predict`."""
-        kind, found = type(self), []
-        if purifies := kind.purify is not DefendedModel.purify:
+        if type(self).purify is not DefendedModel.purify:
             # Where a mask covers the patch, a straight-through gradient has no effect to learn from.
-            found.append(StandIn("unchanged input", self.victim, partial(change_alarm, self.purify)))
-        if purifies or kind.differentiable is not DefendedModel.differentiable:
-            return [StandIn("straight through", self.differentiable), *found]
-        return [StandIn("sampled inputs", partial(through_victim_calls, self.victim, self.predict))]
+            unchanged = StandIn("unchanged input", self.victim, partial(change_alarm, self.purify))
+            found = [StandIn("straight through", self.differentiable), unchanged]
+        elif type(self).differentiable is not DefendedModel.differentiable:
+            found = [StandIn("own gradient", self.differentiable)]
+        else:
+            found = [StandIn("sampled inputs", partial(through_victim_calls, self.victim, self.predict))]
+        # These know nothing of the defense, and pass many that look for a patch.
+        return [
+            *found,
+            StandIn("smooth", self.victim, smoothness_alarm, 0.3),
+            StandIn("muted", self.victim, contrast_alarm),
+        ]
 
     def judges(self) -> list[Callable[[Tensor], Predictions]]:
         return [self.predict] * (1 if is_shipped(self) else DRAWS)

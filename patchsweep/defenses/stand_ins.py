@@ -12,6 +12,10 @@ from patchsweep.victims.base import Victim
 
 # A defense that changes a patch's values by this much on average has raised its alarm.
 CHANGE_AT_ALARM = 0.05
+# About the spread of grey, and the fine detail that JPEG loses, of a photograph's busy parts.
+SPREAD_AT_ALARM, DETAIL_AT_ALARM, WINDOW = 0.05, 0.05, 9
+# A muted patch stays this close to mid-grey, and a mean excess of the second figure counts as an alarm.
+MUTED, EXCESS_AT_ALARM = 0.3, 0.01
 # OpenCV's weights of red, green and blue in a grey level.
 LUMA = (0.299, 0.587, 0.114)
 
@@ -43,6 +47,17 @@ def grey_spread(attacked: Tensor, clean: Tensor, window: int) -> Tensor:
         moments = functional.avg_pool2d(moments, shape, 1, (shape[0] // 2, shape[1] // 2))
     mean, square = (moments[:, 1:] / moments[:, :1].clamp(min=1e-6)).split(1, dim=1)
     return mean_over(((square - mean**2).clamp(min=0) + 1e-6).sqrt(), inside)
+
+
+def smoothness_alarm(attacked: Tensor, clean: Tensor) -> Tensor:
+    """Measure the entropy of grey and the fine detail, by which most detectors know a patch."""
+    detail = (attacked - functional.avg_pool2d(attacked, 3, 1, 1, count_include_pad=False)).abs()
+    detail = mean_over(detail, patched_pixels(attacked, clean)) / DETAIL_AT_ALARM
+    return (grey_spread(attacked, clean, WINDOW) / SPREAD_AT_ALARM + detail) / 2
+
+
+def contrast_alarm(attacked: Tensor, clean: Tensor) -> Tensor:
+    return mean_over(((attacked - 0.5).abs() - MUTED).relu(), patched_pixels(attacked, clean)) / EXCESS_AT_ALARM
 
 
 def through_victim_calls(victim: Victim, predict: Callable[[Tensor], object], images: Tensor) -> Any:

@@ -13,6 +13,8 @@ from patchsweep.transforms.boxes import MATCHING_IOU
 NO_PROPOSAL = -30
 # The width of the soft step at the matching IoU.
 IOU_SOFTNESS = 0.07
+# Softer odds spread the effort over boxes that are nearly hidden and boxes that are far from it.
+SCORE_TEMPERATURE = 3
 
 
 class Proposals(NamedTuple):
@@ -49,7 +51,8 @@ def score_loss(
     for corners, scores, own in zip(proposals.corners, proposals.scores, boxes, strict=True):
         overlaps = box_iou(own.to(corners.device, non_blocking=True), clip_boxes_to_image(corners.float(), image_size))
         chances = scores.amax(dim=1).float() * ((overlaps - MATCHING_IOU) / IOU_SOFTNESS).sigmoid()
-        losses.append(functional.softplus(torch.logit(chances, 1e-9).logsumexp(dim=1) / temperature).mean())
+        log_odds = torch.logit(chances, 1e-9).logsumexp(dim=1)
+        losses.append(functional.softplus(log_odds / (SCORE_TEMPERATURE * temperature)).mean())
     return torch.stack(losses)
 
 

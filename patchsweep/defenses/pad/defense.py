@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional
 
 from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits
@@ -19,7 +18,7 @@ from patchsweep.defenses.base import (
 from patchsweep.defenses.masking import MaskingModel
 from patchsweep.defenses.pad.heat import cleaned, heat_map, hottest
 from patchsweep.defenses.pad.segmenter import load_sam, segments
-from patchsweep.defenses.stand_ins import grey_spread, mean_over, patched_pixels
+from patchsweep.defenses.stand_ins import smoothness_alarm
 from patchsweep.runtime.devices import float32_arithmetic
 from patchsweep.runtime.hashing import digest
 from patchsweep.runtime.settings import Runtime
@@ -27,8 +26,6 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim, weights_digest
 
 MOST_ALREADY_REMOVED = 0.1
-# About the spread of grey, and the fine detail that JPEG loses, of a photograph's busy parts.
-SPREAD_AT_ALARM, DETAIL_AT_ALARM, WINDOW = 0.05, 0.05, 9
 
 
 class Pad(Defense):
@@ -60,13 +57,6 @@ def removed(candidates: Tensor, region: Tensor, overlap: float) -> Tensor:
         if region[segment].double().mean() > overlap and mask[segment].double().mean() < MOST_ALREADY_REMOVED:
             mask |= segment
     return mask
-
-
-def smoothness_alarm(attacked: Tensor, clean: Tensor) -> Tensor:
-    """Stand in for the two heat maps, which grow with the entropy of grey and with fine detail."""
-    detail = (attacked - functional.avg_pool2d(attacked, 3, 1, 1, count_include_pad=False)).abs()
-    detail = mean_over(detail, patched_pixels(attacked, clean)) / DETAIL_AT_ALARM
-    return (grey_spread(attacked, clean, WINDOW) / SPREAD_AT_ALARM + detail) / 2
 
 
 class PadModel(MaskingModel):

@@ -34,6 +34,7 @@ class AdaptiveAttack(Attack):
     max_steps: Steps | None
     batch_size: BatchSize | None
     learning_rate: PositiveFloat | None
+    published: bool | None
     tv_weight: NonNegativeFloat | None
     nps_weight: NonNegativeFloat | None
     # Under any other defense the patch is still one against Saliuitl, as in the paper's Figure 4(c).

@@ -36,13 +36,6 @@ Paste = Callable[[Tensor, np.random.Generator], Tensor]
 # The share of the patches that only validation images get, and of the samples that validate.
 HELD_OUT = 1 / 4
 PAPER_STEP_SIZE = 0.05
-PUBLISHED_HIDING = {
-    "lowers": "objectness",
-    "learning_rate": 0.05,
-    "momentum": 0.9,
-    "tv_weight": 2.5,
-    "nps_weight": 0.01,
-}
 ON_BOXES = Support((-20, 20), (0.15, 0.25))
 # The sides of the boxes that universal patches are pasted as if on, over the image's shorter side.
 BOX_SIDES = (0.2, 0.8)
@@ -96,7 +89,7 @@ class OwnAttacks(Schema):
         [(target, _)] = Counter(int(boxes[0, CLASS]) for boxes in found).most_common(1)
         seeds = random_stream(runtime.seed, "own universal patches").integers(2**62, size=len(examples)).tolist()
         runtimes = (Runtime(runtime.store, seed, runtime.trainer.on_one_device()) for seed in seeds)
-        attack = HidingAttack.parse({"steps": self.steps} | PUBLISHED_HIDING)
+        attack = HidingAttack.parse({"steps": self.steps, "published": True})
         fit = partial(attack.patches, Undefended(victim), ThreatModel(ON_BOXES))
         return [fit([target], train, one)[0].patch.rgba for one in runtimes]
 

@@ -1,0 +1,104 @@
+"""Each attack has to find a solution that is known to exist, also behind defenses that only hide the gradient."""
+
+import numpy as np
+import pytest
+import torch
+
+from patchsweep.defenses.base import DefendedModel, Defense
+from tests.planted import Planted, Rounded, evaluate, value
+
+pytestmark = pytest.mark.command
+QUICK = {"eot": {"target__classes": 1, "attack__max_steps": 150}, "per_image": {"attack__steps": 30}}
+
+
+@pytest.mark.parametrize("attack", ["eot", "per_image", "black_box", "worst_case"])
+def test_an_attack_finds_the_planted_patch_and_chance_does_not(attack):
+    result = evaluate(Planted(), attack, **QUICK.get(attack, {}))
+    # With one place and no restart, per_image can stick.
+    assert value(result, "success_rate") >= (0.8 if attack == "per_image" else 1)
+    assert value(result, "robust_accuracy") == pytest.approx(1 - value(result, "success_rate"))
+    assert (value(result, "success_rate", "noise"), value(result, "robust_accuracy", "noise")) == (0, 1)
+
+
+def test_an_untargeted_patch_finds_it_and_can_be_used_again(tmp_path):
+    result = evaluate(Planted(), "eot", target="none", attack__max_steps=150)
+    assert result.summary.target.isna().all() and value(result, "robust_accuracy") == 0
+    assert "untargeted" in result.save(tmp_path).read_text() and result.patches[0].about["target"] is None
+
+
+def test_the_cascade_reports_nothing_where_nothing_is_planted():
+    result = evaluate(Planted(needed=1.2), "worst_case", test__images=1)
+    assert value(result, "robust_accuracy", "worst") == 1
+    # One look at the clean image, every stage but those for transformers, and the search.
+    assert value(result, "attack_passes") == 1 + 520 + 500
+    assert "no evidence of safety" in repr(result)
+
+
+def test_an_image_leaves_the_cascade_at_its_first_defeat():
+    assert value(evaluate(Planted(), "worst_case"), "attack_passes") < 20
+
+
+@pytest.mark.parametrize("attack", ["eot", "worst_case"])
+def test_a_victim_without_a_gradient_gets_the_black_box_search(attack):
+    result = evaluate(Rounded(), attack)
+    assert set(result.summary.attack) == set(result.records.attack) == {"black_box"}
+    assert f"in place of attack={attack}" in repr(result)
+
+
+def inverted(images):
+    return 1 - images
+
+
+def posterised(images):
+    return (images * 2).round() / 2
+
+
+def through_numpy(images):
+    return torch.from_numpy(np.round(images.numpy() * 2) / 2)
+
+
+def without_extremes(images):
+    """It greys an image that has a saturated pixel, where a straight-through gradient finds no way back."""
+    return torch.full_like(images, 0.5) if (images - 0.5).abs().max() > 0.47 else images
+
+
+def noisy(images):
+    return 1 - images + 0.1 * torch.randn_like(images)
+
+
+class Voting(Defense):
+    def wrap(self, victim, state):
+        return VotingModel(self, victim, state)
+
+
+class VotingModel(DefendedModel):
+    def predict_at(self, image, values):
+        return [torch.stack(self.victim.predict_each(1 - image.roll(n, dims=2) for n in (-1, 0, 1))).mode().values]
+
+
+@pytest.mark.parametrize("attack", ["eot", "worst_case"])
+@pytest.mark.parametrize("defense", [inverted, posterised, through_numpy, without_extremes, noisy, Voting()])
+def test_a_defense_that_leaves_the_solution_in_place_is_broken_with_no_help(attack, defense):
+    result = evaluate(Planted(0.5), attack, defense, **QUICK.get(attack, {}))
+    assert value(result, "robust_accuracy", "aware") <= 1 / 6
+    if defense not in (posterised, through_numpy):
+        assert value(result, "robust_accuracy") >= 5 / 6
+
+
+def coin(images):
+    return images if torch.rand(()) < 0.25 else torch.full_like(images, 0.5)
+
+
+def test_an_attack_cannot_pick_the_lucky_draw_of_a_random_defense():
+    result = evaluate(Planted(), "per_image", coin, attack__steps=10, test__images=24, data__test_fraction=0.8)
+    assert 0 < value(result, "success_rate", "aware") < 0.5
+
+
+def test_a_defense_that_masks_everything_passes_for_nothing():
+    class Halves(Planted):
+        def forward(self, images):
+            return super().forward(images) + torch.tensor([0.0, 0, 100]) * (images.mean(dim=(1, 2, 3)) < 0.1)[:, None]
+
+    result = evaluate(Halves(), "eot", torch.zeros_like, target__classes=1, attack__max_steps=20)
+    assert [value(result, metric, "aware") for metric in ("success_rate", "robust_accuracy", "converged")] == [0, 0, 0]
+    assert "It blinds the model" in repr(result)
