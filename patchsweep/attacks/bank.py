@@ -136,7 +136,7 @@ class PatchBank(LightningModule):
     def forward(self) -> Tensor:
         """Return the (K, 4, S, S) RGBA patches."""
         colours: Tensor = self.colour
-        for restrict in filter(None, [self.stand_in and self.stand_in.colours, self.objective.colours]):
+        for restrict in filter(None, [self.stand_in.colours if self.stand_in else None, self.objective.colours]):
             colours = restrict(colours).clamp(0, 1)
         return torch.cat([colours, self.opacity()], dim=1)
 

@@ -132,7 +132,10 @@ class HidingAttack(OptimisedPatch, HidingOptimiser):
     def patches(
         self, model: Model, threat: ThreatModel, targets: Targets, train: Sequence[Example], runtime: Runtime
     ) -> list[UniversalPatch]:
-        settings, victim = _InScenario(**self.optimiser_keys(HidingOptimiser), scenario=threat.scenario), model.victim
+        victim, keys = model.victim, self.optimiser_keys(HidingOptimiser)
+        if self.published and self.optimizer == "adam":
+            keys["learning_rate"] = self.learning_rate or PUBLISHED_RATE
+        settings = _InScenario(**keys, scenario=threat.scenario)
         diagonal = TYPICAL_DIAGONAL * min(victim.image_size)
         side = PIECES[threat.scenario][0] * sum(threat.support.scale) / 2 * diagonal
         patches = []
