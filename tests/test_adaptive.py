@@ -6,7 +6,7 @@ from scipy.ndimage import gaussian_filter
 
 import patchsweep
 from patchsweep.data.example import load_batch
-from patchsweep.defenses.saliuitl.surrogate import DetectorSurrogate, soft_attributes
+from patchsweep.defenses.saliuitl.surrogate import soft_attributes
 from patchsweep.runtime.hashing import pixels_digest
 from tests.conftest import patches_of
 
@@ -42,7 +42,7 @@ def test_the_score_is_the_real_detectors_and_descent_lowers_it(job, saved_defens
         return images
 
     suspicion, optimiser, before = (
-        DetectorSurrogate(defended),
+        defended.surrogate(),
         torch.optim.Adam([patch], 0.05),
         defended(patched()).score,
     )

@@ -44,7 +44,7 @@ def assert_alike(first, second):
 
 @pytest.mark.parametrize("by_name", [True, False])
 def test_python_gives_the_command_lines_figures(cli, tiny_files, tiny_model, tmp_path, by_name):
-    outcome = cli("-m", "defense=none,fns", "victim.crop_pct=0.875", "victim.interpolation=bilinear")
+    outcome = cli("-m", "defense=none,fns", "~aware", "victim.crop_pct=0.875", "victim.interpolation=bilinear")
     settings = {
         "attack.steps": 4,
         "test.rotation": [0, 90],
@@ -120,7 +120,7 @@ def test_probabilities_and_a_mapping_are_attacked_as_their_logits(tiny_model, ti
 
 def test_a_defense_that_works_in_place_is_the_one_that_does_not(tiny_model, tiny_images):
     result = run(tiny_model, tiny_images, ["none", lambda x: x.mul_(0.2), lambda x: x * 0.2])
-    none, first, second = (rows.reset_index() for _, rows in result.records.groupby("job"))
+    none, first, second = (rows.reset_index() for _, rows in result.records.query("patch == 'trained'").groupby("job"))
     assert list(result.summary.defense.unique()) == ["none", "lambda", "lambda 2"]
     assert first.prediction.equals(second.prediction) and not first.prediction.equals(none.prediction)
     assert first.undefended_prediction.equals(none.prediction)

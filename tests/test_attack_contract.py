@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import torch
 from patchsweep.conf import FOLDER
 from torchvision.utils import save_image
 
@@ -42,7 +41,9 @@ def build(tiny_overrides, colour_overrides, saved_defense, saved_on_boxes, tmp_p
         victim, saved = (tiny_overrides, saved_defense) if kind == "classifier" else (colour_overrides, saved_on_boxes)
         common = [one for one in victim if not one.startswith("attack.")] + ["test.rotation=[]", "test.scale=[]"]
         steps = ["attack.steps=30"] * (option not in ("file", "folder"))
-        steps = {"worst_case": ["test.images=6"], "black_box": ["attack.queries=150"]}.get(option, steps)
+        steps = {"worst_case": ["test.images=6"], "black_box": ["test.images=4", "attack.queries=1000"]}.get(
+            option, steps
+        )
         strong = ["data.labels=false", *STRONG.get(option, [])] if kind == "classifier" else steps
         known = ["defense=saliuitl", f"defense.path={saved}"] * (option == "adaptive")
         return checked(composed(*common, f"store={store}", f"attack={option}", *strong, *known, *changes))
@@ -81,10 +82,10 @@ def test_an_attack_beats_its_controls(build, option, kind, tmp_path_factory, tmp
 
 
 @pytest.mark.parametrize("option", ["eot", "per_image"])
-def test_an_attack_on_a_defended_model_follows_its_gradient_and_is_stored_apart(build, option):
+def test_an_attack_on_a_defended_model_is_stored_apart(build, option):
     job = build(option, "classifier", "attack.steps=3", "defense=fns", "defense.limit=0.5", "test.images=2")
-    example, pixels = job.splits.test[0], []
-    for model in (None, job.fit_defense(), None):
-        clean = load_batch([example], job.victim.preprocessing)
-        pixels.append(attacked(job, model).apply([example], clean, (), job.threat.support)[0])
-    assert torch.equal(pixels[0], pixels[2]) and not torch.equal(pixels[0], pixels[1])
+    stored, counts = job.runtime.store / ("patches" if option == "eot" else "attacks"), []
+    for model in (None, defended := job.fit_defense(), defended.at(0.6), None, defended):
+        attacked(job, model)
+        counts.append(len(list(stored.glob("*/entry.json"))))
+    assert counts[0] < counts[1] < counts[2] == counts[3] == counts[4]

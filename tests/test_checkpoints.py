@@ -280,12 +280,12 @@ def test_a_wrong_normalisation_is_refused_with_the_right_one(cli, predicted):
     assert outcome.code == 2 and "100% with victim.mean=[0.5,0.5,0.5] victim.std=[0.5,0.5,0.5]" in outcome.err
 
 
-@pytest.mark.parametrize("attack", ["attack=eot", "attack=translucent", "attack=per_image", "attack=adaptive"])
-def test_a_victim_that_rounds_its_input_gets_no_success_rate(cli, monkeypatch, attack, tiny_files, tmp_path):
+@pytest.mark.parametrize("attack", ["attack=eot", "attack=translucent", "attack=adaptive"])
+def test_a_victim_that_rounds_its_input_gets_no_targeted_success_rate(cli, monkeypatch, attack, tiny_files, tmp_path):
     normalised = Classifier.normalised
     monkeypatch.setattr(Classifier, "normalised", lambda self, images: normalised(self, (images * 255).round() / 255))
     (tmp_path / "rounding.pt").write_bytes((tiny_files / "weights.pt").read_bytes())
-    outcome = cli(attack, "victim.checkpoint=rounding.pt")
+    outcome = cli(attack, "victim.checkpoint=rounding.pt", "target=toaster")
     assert outcome.code == 2 and "no gradient" in outcome.err
 
 

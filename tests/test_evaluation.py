@@ -97,6 +97,8 @@ def test_the_summary_is_a_count_of_the_records(records, tmp_path):
 def test_rates_without_an_eligible_image_or_a_label_are_empty(records, tmp_path):
     rows = records(ALL_TARGETS, "test.images=1", "data.labels=false")
     summary, _ = summarise(tmp_path / "records.parquet")
-    undefined = (summary.target == rows.clean_prediction[0]) | (summary.metric == "clean_accuracy")
+    undefined = (summary.target == rows.clean_prediction[0]) & (summary.metric == "success_rate") | (
+        summary.metric == "clean_accuracy"
+    )
     assert summary[undefined][["value", "low", "high", "n"]].isna().all(axis=None)
     assert summary[~undefined].value.notna().all()

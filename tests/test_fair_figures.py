@@ -29,7 +29,7 @@ def placements(outcome, job, cell):
 def test_jobs_that_differ_in_their_training_ranges_are_tested_alike(cli):
     shared = cli("-m", "transform.rotation_max=10,90")
     pd.testing.assert_frame_equal(*(placements(shared, job, "test_scale") for job in (0, 1)))
-    assert 0 < placements(shared, 1, "test_scale").angle.abs().max() <= 10 and "Warning" not in shared.out
+    assert 0 < placements(shared, 1, "test_scale").angle.abs().max() <= 10 and "do not compare" not in shared.out
     chosen = cli("-m", "transform.rotation_max=10,90", "test.base.rotation_max=45")
     assert 10 < placements(chosen, 0, "test_scale").angle.abs().max() <= 45
 

@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 from patchsweep.defenses.saliuitl.defense import Saliuitl
 from patchsweep.defenses.themis import ThemisModel
 from patchsweep.metrics import paired
-from patchsweep.report.paper_tables import MEASURES, Board
+from patchsweep.report.markup import latex, markdown
 from patchsweep.schema import qualified_name
 
 STRONG = ["attack=per_image", "attack.steps=12", "attack.size=16", "data.labels=false"]
@@ -69,11 +69,11 @@ def test_nmaps_are_compared_photograph_by_photograph():
 
 def test_users_text_stays_text_in_the_exports():
     text = pd.DataFrame({"a|b $x$": ["9% (1–20), n=3", "–"]}, ["[my_own](x) <b>", r"\input{x} #1 *a* & 5%"])
-    board = Board(MEASURES[0], text, text, pd.DataFrame([[True], [False]], text.index, text.columns))
+    bold = pd.DataFrame([[True], [False]], text.index, text.columns)
     for part in (r"a\|b \$x\$", r"\[my_own\](x) \<b\>", r"\\input{x} \#1 \*a\* \&", "**9% (1–20), n=3**"):
-        assert part in board.markdown()
+        assert part in markdown(text, bold, "")
     for part in (r"a\textbar{}b \$x\$", r"{[}my\_own]", r"\textbackslash input\{x\} \#1", r"\textbf{9\% (1--20), n=3}"):
-        assert part in board.latex()
+        assert part in latex(text, bold, "")
 
 
 @pytest.mark.figures
@@ -129,7 +129,7 @@ def test_a_failed_defense_stays_in_the_table_and_leaves_no_winner(cli, monkeypat
     with monkeypatch.context() as broken:
         broken.setattr(ThemisModel, "predict_at", lambda *_: 1 / 0)
         table = (cli(*sweep).folder / "table1.md").read_text()
-    assert "**" not in table and table.splitlines()[-1].split() == ["|", "themis", "|", "failed", "|"]
+    assert "**" not in table and table.splitlines()[-3].split() == ["|", "themis", "|", "failed", "|"]
     assert "**" in (cli(*sweep).folder / "table1.md").read_text()
 
 

@@ -99,8 +99,8 @@ ONE_BOX = ["victim=detector", f"victim.factory={__name__}:OneBox", "victim.input
 @pytest.mark.parametrize("attack", ["hiding", "per_image"])
 def test_a_detector_without_a_gradient_does_not_pass_for_robust(program, monkeypatch, attack):
     monkeypatch.setattr(OneBox, "objectness", staticmethod(torch.Tensor.detach))
-    outcome = program(*ONE_BOX, "victim.confidence=0.3", f"attack={attack}")
-    assert outcome.code == 2 and "have no gradient" in outcome.err
+    outcome = program(*ONE_BOX, "victim.confidence=0.3", f"attack={attack}", "test.images=1")
+    assert outcome.code == 0 and f"ran in place of attack={attack}" in outcome.out
 
 
 def test_an_edit_to_the_objectness_changes_the_stores_key(monkeypatch):

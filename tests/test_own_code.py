@@ -18,7 +18,7 @@ from patchsweep.errors import InputError
 from patchsweep.runtime.fingerprints import code_fingerprint
 from patchsweep.victims.prepare import gradient_of, prepare
 
-QUICK = {"test": "as_trained", "test.timed": 0, "trainer.accelerator": "cpu"}
+QUICK = {"test": "as_trained", "test.timed": 0, "trainer.accelerator": "cpu", "aware": False}
 
 
 @pytest.fixture

@@ -115,6 +115,8 @@ def effort_metrics(efforts: Sequence[dict[str, Any]]) -> Tables:
     rows = (
         pd.DataFrame(efforts).rename(columns={"passes": "attack_passes"}).astype({"target": float, "converged": float})
     )
+    # Sorted, so that the table does not show whether the job ran in parts.
+    rows = rows.sort_values("patch", ascending=False, kind="stable")
     rows = rows.melt(["target", "patch"], ["converged", "attack_passes"], "metric").dropna(subset="value")
     is_passes = rows.metric == "attack_passes"
     pooled = [
