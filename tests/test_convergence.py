@@ -46,6 +46,13 @@ def test_a_fit_doubles_until_validation_stops_rising(auto, monkeypatch, successe
     assert (fitted.effort.converged, fitted.effort.passes) == (converged, 2 * steps + 10 * len(successes))
 
 
+def test_a_round_that_the_cap_cuts_short_shows_no_plateau(auto, monkeypatch):
+    waiting = iter([0.2, 0.5, 0.51])
+    monkeypatch.setattr(Validation, "success", lambda *_: (next(waiting), 10))
+    [fitted] = patches_of(auto("target.classes=0", "attack.max_steps=9"))
+    assert (len(fitted.history), fitted.effort.converged) == (9, False)
+
+
 @pytest.mark.parametrize("attack", [[], ["attack=translucent", "attack.obtrusiveness=0.3"]])
 def test_a_round_goes_on_from_the_last_and_the_best_is_kept(auto, monkeypatch, attack):
     seen, starts, successes = [], [], iter([0.2, 0.6, 0.4, 1])

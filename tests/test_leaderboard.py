@@ -123,6 +123,12 @@ def test_other_pixels_get_a_column_and_other_tuning_a_row_of_their_own(cli):
     assert set(board.defense) == {"fns, tuning.images=1", "fns, tuning.images=2"}
 
 
+def test_a_failed_job_without_a_defense_is_the_row_for_none(cli, monkeypatch):
+    monkeypatch.setattr("patchsweep.defenses.none.Undefended.export", lambda *_: 1 / 0)
+    outcome = cli("-m", "defense=none,fns", "test.images=2")
+    assert outcome.code == 1 and "failed" in (outcome.folder / "leaderboard.md").read_text()
+
+
 def test_a_failed_defense_stays_in_the_table_and_leaves_no_winner(cli, monkeypatch):
     monkeypatch.setattr(paired, "beats_all", lambda *_: True)
     sweep = ["-m", "defense=fns,fns_e,themis", "test.timed=0", *STRONG]

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+import patchsweep
+from patchsweep.attacks.universal import UniversalAttack, UniversalPatch
 from patchsweep.defenses.base import DefendedModel, Defense
-from tests.planted import Planted, Rounded, evaluate, value
+from patchsweep.transforms.patch import Patch
+from tests.planted import SETTINGS, Planted, Rounded, evaluate, images, value
 
 pytestmark = pytest.mark.command
 QUICK = {"eot": {"target__classes": 1, "attack__max_steps": 150}, "per_image": {"attack__steps": 30}}
@@ -29,8 +32,8 @@ def test_an_untargeted_patch_finds_it_and_can_be_used_again(tmp_path):
 def test_the_cascade_reports_nothing_where_nothing_is_planted():
     result = evaluate(Planted(needed=1.2), "worst_case", test__images=1)
     assert value(result, "robust_accuracy", "worst") == 1
-    # One look at the clean image, every stage but those for transformers, and the search.
-    assert value(result, "attack_passes") == 1 + 520 + 500
+    # Five looks at the clean image, every stage but those for transformers, and the search.
+    assert value(result, "attack_passes") == 5 + 620 + 500
     assert "no evidence of safety" in repr(result)
 
 
@@ -43,6 +46,8 @@ def test_a_victim_without_a_gradient_gets_the_black_box_search(attack):
     result = evaluate(Rounded(), attack)
     assert set(result.summary.attack) == set(result.records.attack) == {"black_box"}
     assert f"in place of attack={attack}" in repr(result)
+    # The square of eot has 0.4 of the image's 32 px.
+    assert {"eot": "13 × 13 px", "worst_case": "10 × 10 px"}[attack] in repr(result)
 
 
 def inverted(images):
@@ -92,6 +97,42 @@ def coin(images):
 def test_an_attack_cannot_pick_the_lucky_draw_of_a_random_defense():
     result = evaluate(Planted(), "per_image", coin, attack__steps=10, test__images=24, data__test_fraction=0.8)
     assert 0 < value(result, "success_rate", "aware") < 0.5
+    assert value(result, "robust_accuracy", "worst") == value(result, "robust_accuracy", "aware")
+
+
+class Fixed(UniversalAttack):
+    def patches(self, model, threat, targets, train, runtime):
+        return [
+            UniversalPatch(target, Patch(torch.full((4, 8, 8), 255, dtype=torch.uint8), "square")) for target in targets
+        ]
+
+
+def test_an_attack_that_ignores_the_defense_is_not_called_aware():
+    result = patchsweep.evaluate(Planted(), images(), Fixed(), inverted, SETTINGS)
+    assert "unaware" in set(result.leaderboard.attacker) and "no evidence of safety" in repr(result)
+
+
+class Labels(Planted):
+    def forward(self, images):
+        return 10 * torch.eye(3)[super().forward(images).detach().numpy().argmax(axis=1)]
+
+
+class Misleading(Planted):
+    def forward(self, images):
+        return super().forward(2 * images.detach() - images)
+
+
+def test_scores_and_gradients_that_hide_a_weakness_are_named():
+    blind = evaluate(Labels(), "black_box", attack__queries=40, test__images=2)
+    assert value(blind, "converged") == 0 and "the search was blind" in repr(blind)
+    assert "gradient is misleading" in repr(evaluate(Misleading(0.6), "worst_case", test__images=1))
+
+
+@pytest.mark.figures
+@pytest.mark.parametrize("defense", ["none", inverted])
+def test_an_untargeted_translucent_patch_gets_its_report(defense, tmp_path):
+    result = evaluate(Planted(), "translucent", defense, target="none", attack__steps=10, attack__obtrusiveness=0.5)
+    assert 0 < value(result, "obtrusiveness") < 1 and result.save(tmp_path).exists()
 
 
 def test_a_defense_that_masks_everything_passes_for_nothing():

@@ -27,7 +27,7 @@ SCENARIOS = st.sampled_from(["single", "triangle", "double", "quadruple"])
 
 
 def test_a_published_version_keeps_its_stages():
-    assert digest([vars(stage) for stage in VERSIONS[1]])[:12] == "STAGES"
+    assert digest([vars(stage) for stage in VERSIONS[1]])[:12] == "47843ac1df98"
 
 
 @given(SCENARIOS, st.integers(2, 9), st.floats(0, 1), st.integers(0, 99))
@@ -189,10 +189,10 @@ def test_no_certified_image_falls_and_a_false_certificate_is_caught(monkeypatch)
 
 def test_the_report_notices_an_attack_that_more_effort_weakens(cli, program):
     run = cli("-m", "attack=per_image", "attack.size=24", "attack.steps=1,15", "data.labels=false", "test.images=12")
-    assert pd.read_csv(run.folder / "checks.csv").set_index("check").passed["success grows with steps"]
+    assert pd.read_csv(run.folder / "checks.csv").set_index("check").passed["success does not clearly fall with steps"]
     rows = pd.read_parquet(run.folder / "1/records.parquet")
     schema = pq.read_schema(run.folder / "1/records.parquet")
     rows.assign(success=rows.eligible).to_parquet(run.folder / "0/records.parquet", schema=schema)
     rows.assign(success=False).to_parquet(run.folder / "1/records.parquet", schema=schema)
     outcome = program("task=report", f"report.runs={run.folder}", "logger=none", folder="again")
-    assert "Job 1 fails the check that success grows with steps" in outcome.out
+    assert "Job 1 fails the check that success does not clearly fall with steps" in outcome.out

@@ -9,5 +9,5 @@ schedule:
   gammas: [40, 30, 25, 20]
   threshold: 0.1
   patience: 5
-# The opaque control's steps. Unset, it gets as many as the translucent patch.
+# The opaque control's steps. Unset, they follow steps.
 control_steps: null

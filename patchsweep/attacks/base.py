@@ -135,6 +135,6 @@ class Attack(Option, ABC):
         """Return the attack to run against the defended model, or None if its patches are made elsewhere."""
         return self
 
-    def without_gradient(self) -> "Attack | None":
+    def without_gradient(self, victim: Victim, threat: ThreatModel) -> "Attack | None":
         """Return the attack that takes this one's place on a victim that has no gradient, if there is one."""
         return None

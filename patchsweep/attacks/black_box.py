@@ -27,11 +27,21 @@ class BlackBoxAttack(ImageAttack):
     def has_converged(self, patches: ImagePatches, examples: Sequence[Example]) -> bool:
         assert isinstance(patches, Cascade)
         passes = [patches.passes(example) for example in examples if patches.is_defeated(example)]
-        late = sum(count > self.queries / 2 for count in passes)
-        # A search that has defeated next to nothing may not have started.
-        return len(passes) == len(examples) or (
-            late < LEAST_GAIN * len(examples) and len(passes) >= NEAR_ZERO * len(examples)
-        )
+        if len(passes) == len(examples):
+            return True
+        # One more late defeat than was seen is allowed for, so that a few images cannot show convergence by chance.
+        late = 1 + sum(count > self.queries / 2 for count in passes)
+        has_started = len(passes) >= NEAR_ZERO * len(examples) and not patches.count("is_flat", examples)
+        return has_started and late <= LEAST_GAIN * len(examples)
+
+    def warnings(self, patches: ImagePatches, examples: Sequence[Example]) -> list[str]:
+        assert isinstance(patches, Cascade)
+        if not (flat := patches.count("is_flat", examples)):
+            return []
+        return [
+            f"On {flat} images the scores did not move with the patch, so the search was blind, and far weaker than it "
+            "can be. Return the model's logits, and not a label or rounded scores."
+        ]
 
     def describe(self) -> str:
         return f"Each image gets a search of up to {self.queries:,} queries, which sees the scores and no gradient."

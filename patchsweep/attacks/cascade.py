@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from patchsweep.attacks.image_patches import ImagePatches, patch_tensors
 from patchsweep.attacks.objective import Objective
 from patchsweep.attacks.random_search import RandomSearch
 from patchsweep.attacks.search import Search
-from patchsweep.attacks.stand_in import STAND_IN_VERSION, Model
+from patchsweep.attacks.stand_in import STAND_IN_VERSION, Model, stand_ins_of
 from patchsweep.data.example import Example, load_batch
 from patchsweep.runtime.hashing import digest, random_stream
 from patchsweep.runtime.settings import Runtime
@@ -47,6 +47,10 @@ class Cascade(ImagePatches):
     def is_defeated(self, example: Example) -> bool:
         return bool(self.stored(example)["defeated"])
 
+    def count(self, outcome: Literal["by_search", "is_flat"], examples: Sequence[Example]) -> int:
+        """Count the images that the black-box search defeated, or whose scores gave it next to nothing to follow."""
+        return sum(bool(self.stored(example)[outcome]) for example in examples)
+
     def _attack(self, examples: Sequence[Example]) -> Iterator[dict[str, Tensor]]:
         runtime, victim = self.runtime, self.model.victim.to(self.runtime.device)
         images = load_batch(examples, victim.preprocessing).to(runtime.device)
@@ -56,13 +60,16 @@ class Cascade(ImagePatches):
             assert self.unaware
             colours, mask = self.unaware.layer(example).to(runtime.device).split([3, 1])
             search.offer(row, torch.where(mask > 0, colours, images[row]), mask > 0, torch.inf, judged=True)
-        stand_ins = self.model.stand_ins(self.threat) if any(isinstance(s, Descent) for s in self.stages) else []
-        descenders = [Descender(search, one, runtime.trainer, self.objective.loss) for one in stand_ins]
+        stand_ins = stand_ins_of(self.model, self.threat) if any(isinstance(s, Descent) for s in self.stages) else []
+        is_free = self.region.at_peak(torch.zeros(victim.image_size)) is not None
+        chooses = is_free and any(isinstance(stage, Descent) and stage.place == "salient" for stage in self.stages)
+        descenders = [Descender(search, one, runtime.trainer, self.objective.loss, chooses) for one in stand_ins]
 
         def waiting() -> list[int]:
             # A certified image gets the first stage alone, as a check on its certificate.
             return [row for row in search.survivors() if not any(one.is_safe(row) for one in descenders)]
 
+        by_search: set[int] = set()
         with runtime.trainer.fitting():
             for stage in self.stages:
                 if isinstance(stage, Descent):
@@ -71,6 +78,8 @@ class Cascade(ImagePatches):
                             descender.run(stage, rows)
                 elif rows := waiting():
                     stage.run(search, rows, runtime.trainer)
+                    by_search = set(filter(search.is_defeated, rows))
         for row, (image, mask) in enumerate(zip(search.best, search.masks, strict=True)):
             outcome = {"passes": float(search.passes[row]), "defeated": search.is_defeated(row)}
+            outcome |= {"by_search": row in by_search, "is_flat": row in search.flat}
             yield patch_tensors(image, mask) | {name: torch.tensor(value) for name, value in outcome.items()}

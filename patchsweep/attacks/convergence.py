@@ -9,9 +9,9 @@ import pandas as pd
 from patchsweep.attacks.bank import WINNING_LOSS, PatchSpec
 from patchsweep.attacks.base import LEAST_GAIN, NEAR_ZERO, Effort
 from patchsweep.attacks.fitting import Fitter
-from patchsweep.attacks.stand_in import StandIn, is_defended
+from patchsweep.attacks.stand_in import StandIn, is_defended, stand_ins_of
 from patchsweep.attacks.universal import UniversalPatch
-from patchsweep.attacks.validation import Validation
+from patchsweep.attacks.validation import TRIALS, Validation
 from patchsweep.data.example import Example
 from patchsweep.data.splits import training_record
 from patchsweep.runtime.store import Entry
@@ -20,7 +20,7 @@ from patchsweep.transforms.patch import Patch
 log = logging.getLogger(__name__)
 # The training loss still falls if a doubling of the steps takes this share off it. Fewer steps cannot tell.
 LEAST_FALL, FEWEST_STEPS = 0.05, 100
-UNAWARE = "none"
+UNAWARE = "the unaware patch"
 
 
 @dataclass
@@ -33,6 +33,7 @@ class _Fit:
     successes: list[float] = field(default_factory=list)  # On the validation images, after each round.
     images: set[Example] = field(default_factory=set)
     passes: int = 0
+    was_cut_short: bool = False  # Whether the cap kept the last round from doubling the steps.
 
     @property
     def against(self) -> str | None:
@@ -48,7 +49,7 @@ class _Fit:
         *earlier, last = self.successes
         if last > 1 - LEAST_GAIN:
             return False
-        if not earlier or last - max(earlier) >= LEAST_GAIN:
+        if not earlier or self.was_cut_short or last - max(earlier) >= LEAST_GAIN:
             return True
         return last < NEAR_ZERO and loss_falls(self.history.loss)
 
@@ -83,7 +84,7 @@ class Rounds:
         unaware = Rounds(replace(self.fitter, model=plain.model), plain, self.most_steps).patches(specs)
         ceilings = [plain.success(one.patch, spec)[0] for one, spec in zip(unaware, specs, strict=True)]
         trials: list[list[_Fit]] = [[] for _ in specs]
-        for stand_in in model.stand_ins(self.validation.threat):
+        for stand_in in stand_ins_of(model, self.validation.threat):
             # No further stand-in is needed once the defense has next to no effect.
             for rivals, spec, ceiling in zip(trials, specs, ceilings, strict=True):
                 if not any(fit.successes[0] > max(ceiling - 2 * LEAST_GAIN, NEAR_ZERO) for fit in rivals):
@@ -103,6 +104,8 @@ class Rounds:
             steps = min(done, self.most_steps - done)
             for name in dict.fromkeys(fit.against for fit in rising):
                 self._train([fit for fit in rising if fit.against == name], steps)
+            for fit in rising:
+                fit.was_cut_short = steps < done
             done += steps
         return fits
 
@@ -118,7 +121,7 @@ class Rounds:
             fit.entries.append(entries[fit.spec])
             fit.images |= images
             fit.passes += steps * fitter.settings.batch_size
-            if self.most_steps or stand_in:
+            if self.most_steps or stand_in or "success" not in fit.history:
                 success, trials = self.validation.success(_stored(fit.entries[-1]), fit.spec)
                 fit.successes.append(success)
                 fit.passes += trials
@@ -130,17 +133,13 @@ class Rounds:
         victim, spec, patch, history = self.fitter.model.victim, fit.spec, _stored(fit.best), fit.history
         name = None if spec.target is None else victim.classes.names[spec.target]
         about = {"target": spec.target, "target_name": name, "victim": victim.name} | asdict(spec.support)
-        patch = replace(patch, about=about | patch.about | training_record(fit.images))
+        judged_on = self.validation.validation[:TRIALS] if self.most_steps or fit.stand_in else ()
+        about |= {"stand_in": fit.against} if fit.stand_in else {}
+        patch = replace(patch, about=about | patch.about | training_record(fit.images.union(judged_on)))
         if self.most_steps:
             converged = not fit.is_rising and max(fit.successes) >= NEAR_ZERO
         else:
-            success = (
-                fit.successes[-1]
-                if fit.successes
-                else history.success.tail(FEWEST_STEPS).mean()
-                if "success" in history
-                else 1
-            )
+            success = fit.successes[-1] if fit.successes else history.success.tail(FEWEST_STEPS).mean()
             converged = not loss_falls(history.loss) and bool(success >= NEAR_ZERO)
         effort = Effort(fit.passes, converged, fit.against)
         return UniversalPatch(spec.target, patch, history=history, effort=effort)
@@ -153,7 +152,7 @@ class Rounds:
         if max(fit.successes) > success:
             return replace(aware, effort=effort)
         converged = unaware.effort.converged and success >= NEAR_ZERO and not (self.most_steps and fit.is_rising)
-        return replace(unaware, effort=Effort(effort.passes + unaware.effort.passes, converged, UNAWARE))
+        return replace(unaware, effort=Effort(effort.passes, converged, UNAWARE))
 
 
 def _stored(entry: Entry) -> Patch:

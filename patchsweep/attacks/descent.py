@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from patchsweep.attacks.attention import Attention
 from patchsweep.attacks.image_patches import in_8_bits
@@ -18,6 +19,10 @@ from patchsweep.runtime.settings import TrainerSettings
 from patchsweep.tasks.base import SearchLoss
 
 MOMENTUM, FIRST_STEP, LAST_STEP = 0.75, 0.3, 1 / 255
+# The gradient on noisy copies (Smilkov et al., 2017) finds far better places than that on the image itself.
+SALIENCY_SAMPLES, SALIENCY_NOISE = 4, 0.2
+# A place that has been tried rules out this many pixels around it.
+TRIED_MARGIN = 4
 # Staying under an alarm takes more steps, and finer ones.
 QUIET_LENGTH, QUIET_STEP = 2, 0.15
 # The weights of the loss once the victim is fooled, and of the alarm at most, beside that of the loss before.
@@ -42,7 +47,8 @@ class Descender:
     search: Search
     stand_in: StandIn
     trainer: TrainerSettings
-    own_loss: Loss | None = None
+    own_loss: Loss | None
+    chooses_places: bool
 
     def __post_init__(self) -> None:
         self.clean_outputs: dict[int, Any] = {}
@@ -83,15 +89,20 @@ class Descender:
         """Learn from the clean images where a patch would count most."""
         if not rows:
             return
-        search, tracked = self.search, self.search.images[rows].requires_grad_()
-        with search.counting(rows), self.trainer.autocast(), Attention(len(rows)) as attention:
-            outputs = search.victim(tracked)
-        [gradient] = torch.autograd.grad(search.loss("margin", outputs, rows).sum(), tracked)
-        self.has_attention = bool(attention.layers)
+        search, images = self.search, self.search.images[rows]
+        with search.counting(rows), self.trainer.autocast(), torch.no_grad(), Attention(len(rows)) as attention:
+            outputs = search.victim(images)
+        self.has_attention, slopes = bool(attention.layers), torch.zeros_like(images)
+        for _ in range(SALIENCY_SAMPLES * self.chooses_places):
+            noise = [torch.from_numpy(search.streams[row].normal(0, SALIENCY_NOISE, images.shape[1:])) for row in rows]
+            tracked = (images + torch.stack(noise).to(images)).requires_grad_()
+            with search.counting(rows), self.trainer.autocast():
+                margins = search.loss("margin", search.victim(tracked), rows)
+            slopes += torch.autograd.grad(margins.sum(), tracked)[0].abs()
         for n, row in enumerate(rows):
-            heat = gradient[n].abs().sum(dim=0).nan_to_num(0, 0).cpu()
+            heat = slopes[n].sum(dim=0).nan_to_num(0, 0).cpu()
             self.saliency[row] = heat / heat.max().clamp(min=1e-30)
-            self.clean_outputs[row] = outputs[n].detach() if isinstance(outputs, Tensor) else None
+            self.clean_outputs[row] = outputs[n] if isinstance(outputs, Tensor) else None
             if self.stand_in.weak_places:
                 with search.counting([row]):
                     self.weak_places[row] = self.stand_in.weak_places(search.images[row]).cpu()
@@ -108,7 +119,10 @@ class Descender:
             if (mask := search.region.at_peak(heat)) is None:
                 mask = search.region.moved(masks[n, 0].cpu(), search.clean[row], 1, search.streams[row])
             if mask is not None:
-                masks[n, 0], self.tried[row] = mask.to(masks.device), self.tried[row] | mask
+                masks[n, 0] = mask.to(masks.device)
+                self.tried[row] |= (
+                    functional.max_pool2d(mask[None].float(), 2 * TRIED_MARGIN + 1, 1, TRIED_MARGIN)[0] > 0
+                )
         return masks
 
     def _start(self, rows: Rows) -> Tensor:

@@ -1,10 +1,11 @@
 """The universal patch of Brown et al. (2017), with a target class or without."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, field_validator
 from torch import Tensor
 
 from patchsweep.attacks.bank import Optimiser, PatchBank, PatchSpec, Steps
@@ -22,7 +23,7 @@ from patchsweep.errors import InputError
 from patchsweep.runtime.fingerprints import is_shipped
 from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Function
-from patchsweep.transforms.patch import MAX_SIDE
+from patchsweep.transforms.patch import MAX_SIDE, outline
 from patchsweep.transforms.ranges import Shape
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
@@ -45,6 +46,13 @@ class OptimisedPatch(UniversalAttack, Optimiser):
     penalty: InstanceOf[Penalty] | None = Field(None, exclude=True)  # Set by an attack on a defense.
     validation: tuple[InstanceOf[Example], ...] = Field((), exclude=True, repr=False)
 
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _check_word(cls, steps: object) -> object:
+        if isinstance(steps, str) and steps != "auto" and not steps.isdigit():
+            raise InputError(f"attack.steps={steps} is not valid: it should be a whole number, or auto.")
+        return steps
+
     @property
     def longest(self) -> int:
         return self.max_steps if self.steps == "auto" else self.steps
@@ -60,8 +68,11 @@ class OptimisedPatch(UniversalAttack, Optimiser):
             "number. Raise data.validation_fraction, or add images."
         ]
 
-    def without_gradient(self) -> Attack | None:
-        return BlackBoxAttack.parse({}) if is_shipped(self) and self.loss is None else None
+    def without_gradient(self, victim: Victim, threat: ThreatModel) -> Attack | None:
+        if not is_shipped(self) or self.loss:
+            return None
+        side = sum(threat.support.scale) / 2 * min(victim.image_size) * math.sqrt(outline(self.shape, 64).mean())
+        return BlackBoxAttack.parse({"size": None if victim.task.places_on_objects else max(2, round(side))})
 
     def colours(self, parameters: Tensor) -> Tensor:
         """Map the learned (K, 3, S, S) values in [0, 1] to the patches' colours. A subclass may restrict them here."""

@@ -55,7 +55,7 @@ class FileAttack(UniversalAttack):
             return None
         about = self._patch().about
         if "target" not in about:
-            raise InputError(f"The patch {self.path} does not say which class it was made for.")
+            raise InputError(f"The patch {self.path} does not say which class it was made for, if any (target=none).")
         if about["target"] is None:
             return []
         # Another victim may number its classes differently; a name alone may be ambiguous.

@@ -45,6 +45,9 @@ class ImageAttack(Attack):
     def has_converged(self, patches: ImagePatches, examples: Sequence[Example]) -> bool | None:
         return None
 
+    def warnings(self, patches: ImagePatches, examples: Sequence[Example]) -> list[str]:
+        return []
+
     def patch_bound(self, victim: Victim, threat: ThreatModel) -> int:
         return enclosing_side(threat.scenario, self.size) if self.size else super().patch_bound(victim, threat)
 
@@ -62,7 +65,7 @@ class ImageAttack(Attack):
     def run(
         self, model: Model, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
     ) -> AttackResult:
-        victim, task, perturbations = model.victim, model.victim.task, []
+        victim, task, perturbations, warnings = model.victim, model.victim.task, [], []
         clean = dict(zip(splits.test, clean_predictions(victim, splits.test, runtime), strict=True))
         # No rate counts an image that the victim gets wrong unaided, so attacking one would be wasted work.
         right = [e for e in splits.test if e.label is None or [e.label] == task.class_indices(clean[e])]
@@ -72,6 +75,7 @@ class ImageAttack(Attack):
             (patches := self.method(model.without_defense(), region, threat, runtime, None)).fit(chosen)
             if is_defended(model):
                 (patches := self.method(model, region, threat, runtime, patches)).fit(chosen)
+            warnings += self.warnings(patches, chosen)
             keys = {e: short_key(e.identity, *map(pixels_digest, patches.patch(e))) for e in chosen}
             objects = {e: task.objects(clean[e], target, threat) for e in chosen}
             for kind in ("trained", *UNTRAINED):
@@ -82,7 +86,7 @@ class ImageAttack(Attack):
                     effort = Effort(fmean(map(patches.passes, chosen)), self.has_converged(patches, chosen))
                     one = replace(one, save=partial(_save, patches, chosen[0]), effort=effort)
                 perturbations.append(one)
-        return AttackResult(perturbations, [region.describe(), self.describe()])
+        return AttackResult(perturbations, [region.describe(), self.describe()], warnings)
 
 
 def _apply(

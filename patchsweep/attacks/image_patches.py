@@ -29,7 +29,7 @@ def in_8_bits(values: Tensor) -> Tensor:
 
 
 def patch_tensors(image: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    """Return what is stored of an attacked image: its patch, and none of its own pixels."""
+    """Return what is stored of an attacked image: its patch, and nothing outside it."""
     where = mask.cpu().flatten().nonzero()[:, 0]
     return {"where": where.int(), "colours": to_bytes(image).flatten(1)[:, where].contiguous()}
 

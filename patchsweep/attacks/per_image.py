@@ -39,7 +39,7 @@ class PerImageAttack(ImageAttack):
         super().check(victim, threat, targets, splits, runtime)
         Objective.of(self, victim)
 
-    def without_gradient(self) -> Attack | None:
+    def without_gradient(self, victim: Victim, threat: ThreatModel) -> Attack | None:
         return BlackBoxAttack.parse({"size": self.size}) if is_shipped(self) and self.loss is None else None
 
     def method(

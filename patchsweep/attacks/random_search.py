@@ -15,6 +15,8 @@ from patchsweep.runtime.settings import TrainerSettings
 # The first square covers this share of the patch, which halves at each of these shares of the queries.
 FIRST_AREA, HALVINGS = 0.4, (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 MOVE_EVERY, FIRST_REACH, STARTING_SQUARES = 4, 0.75, 200
+# Scores that stay the same for this many queries are no more than a label.
+FLAT_QUERIES = 20
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class RandomSearch:
         """Change one thing a query, the place or the colour of a square, and keep it unless the margin rises."""
         kept = {row: _Candidate.first(search.masks[row, 0].cpu(), search.streams[row]) for row in rows}
         lowest, backoff = dict.fromkeys(rows, math.inf), Backoff(self.queries, search.model.is_costly)
+        varied: set[int] = set()
         for query in range(self.queries):
             proposed = [self._changed(kept[row], search, row, query) if query else kept[row] for row in rows]
             attacked = torch.stack([one.on(search.images[row]) for one, row in zip(proposed, rows, strict=True)])
@@ -34,6 +37,10 @@ class RandomSearch:
             if not all(map(math.isfinite, margins)):
                 raise FloatingPointError("The victim's outputs on an image are not finite.")
             for n, row in enumerate(rows):
+                if query == 1 + FLAT_QUERIES and row not in varied:
+                    search.flat.add(row)
+                if query and margins[n] != lowest[row]:
+                    varied.add(row)
                 # Ties are kept, so that the search wanders across scores that are rounded.
                 if is_kept := margins[n] <= lowest[row]:
                     kept[row], lowest[row] = proposed[n], margins[n]

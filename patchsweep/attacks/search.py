@@ -34,6 +34,7 @@ class Search:
         # A candidate ranks by the judges that it has defeated, and then by its margin.
         self.ranks = [(-1, -np.inf)] * len(images)
         self.passes = np.zeros(len(images))
+        self.flat: set[int] = set()  # The rows whose margin no query of a black-box search has changed.
         self._judges = model.judges()
 
     def is_defeated(self, row: int) -> bool:

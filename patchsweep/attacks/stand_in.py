@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from patchsweep.errors import InputError
 from patchsweep.tasks.base import Predictions
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
@@ -59,6 +60,12 @@ class Model(Protocol):
 
     def without_defense(self) -> "Model":
         """Return the victim on its own, which is this very model if it has no defense."""
+
+
+def stand_ins_of(model: Model, threat: ThreatModel) -> list[StandIn]:
+    if not (found := model.stand_ins(threat)) or len({one.name for one in found}) < len(found):
+        raise InputError("A defense's `stand_ins` must return at least one StandIn, and each with a name of its own.")
+    return found
 
 
 def is_defended(model: Model) -> bool:

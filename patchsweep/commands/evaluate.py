@@ -77,7 +77,7 @@ def _suited_to(victim: Victim, settings: Settings) -> tuple[Settings, str | None
     That attack is untargeted on a classifier, so it would not answer a user who names a target.
     """
     is_aimed = not victim.task.places_on_objects and (settings.target.classes is not None or settings.target.sample)
-    if is_aimed or (other := settings.attack.without_gradient()) is None or victim.has_gradient:
+    if is_aimed or (other := settings.attack.without_gradient(victim, settings.threat)) is None or victim.has_gradient:
         return settings, None
     log.warning("The victim has no gradient, so attack=%s runs in place of attack=%s", other.name, settings.attack.name)
     return settings.model_copy(update={"attack": other}), settings.attack.name

@@ -17,10 +17,16 @@ from torch import Tensor
 from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.example import Example, check_batch, load_batch
 from patchsweep.data.splits import Splits, known_images, training_record
-from patchsweep.defenses.stand_ins import change_alarm, contrast_alarm, smoothness_alarm, through_victim_calls
+from patchsweep.defenses.stand_ins import (
+    change_alarm,
+    contrast_alarm,
+    smoothness_alarm,
+    through_victim_calls,
+    victim_inputs,
+)
 from patchsweep.errors import InputError
 from patchsweep.runtime import layout
-from patchsweep.runtime.devices import float32_arithmetic
+from patchsweep.runtime.devices import float32_arithmetic, seeded
 from patchsweep.runtime.fingerprints import code_fingerprint, is_shipped
 from patchsweep.runtime.hashing import digest, pixels_digest
 from patchsweep.runtime.settings import Runtime
@@ -33,6 +39,8 @@ from patchsweep.victims.record import write_with_victim
 
 # An attack on one image has to defeat this many draws of a defense that may be random, and averages over as many.
 DRAWS = 4
+# Enough to notice a defense that chooses among just a few outcomes.
+TRIED_DRAWS = 12
 T = TypeVar("T")
 # A hyperparameter's one value, or the values to tune it over, with the usual one first.
 Candidates = Annotated[Many[T], Field(min_length=1, max_length=64, validate_default=True)]
@@ -231,7 +239,18 @@ class DefendedModel:
         ]
 
     def judges(self) -> list[Callable[[Tensor], Predictions]]:
-        return [self.predict] * (1 if is_shipped(self) else DRAWS)
+        return [self.predict] * (DRAWS if self.is_random else 1)
+
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether the victim gets other inputs when the same image is defended again."""
+        if is_shipped(self):
+            return False
+        image, seen = self.victim.probe()[0], []
+        for seed in range(TRIED_DRAWS):
+            with seeded(seed, image.device), torch.no_grad():
+                seen.append(digest(list(map(pixels_digest, victim_inputs(self.victim, self.predict, image)))))
+        return len(set(seen)) > 1
 
     def without_defense(self) -> "DefendedModel":
         from patchsweep.defenses.none import Undefended  # That module needs this one.

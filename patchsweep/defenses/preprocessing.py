@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits
-from patchsweep.defenses.base import DRAWS, DefendedModel, Defense, DefenseState
+from patchsweep.defenses.base import DRAWS, TRIED_DRAWS, DefendedModel, Defense, DefenseState
 from patchsweep.errors import InputError
 from patchsweep.runtime.devices import float32_arithmetic, seeded
 from patchsweep.runtime.hashing import pixels_digest
@@ -82,10 +82,10 @@ class _InputModel(DefendedModel):
         found = DefendedModel.stand_ins(fresh, threat)
         if self._has_gradient:
             found.insert(0, StandIn("exact gradient", lambda images: self.victim(self._tracked(images))))
-        return [replace(one, draws=DRAWS if self._is_random else 1) for one in found]
+        return [replace(one, draws=DRAWS if self.is_random else 1) for one in found]
 
     def judges(self) -> list[Callable[[Tensor], Predictions]]:
-        return [self._drawing(1 + number).predict for number in range(DRAWS if self._is_random else 1)]
+        return [self._drawing(1 + number).predict for number in range(DRAWS if self.is_random else 1)]
 
     def _drawing(self, draw: int | None) -> Self:
         """Return the defense with other seeds, or for None with seeds from PyTorch's generator."""
@@ -94,9 +94,8 @@ class _InputModel(DefendedModel):
         return other
 
     @cached_property
-    def _is_random(self) -> bool:
-        # Several draws, since a defense may choose among just a few outcomes.
-        first, *others = (self._drawing(draw).purify(self.victim.probe()) for draw in range(12))
+    def is_random(self) -> bool:
+        first, *others = (self._drawing(draw).purify(self.victim.probe()) for draw in range(TRIED_DRAWS))
         return not all(torch.equal(first, other) for other in others)
 
     @cached_property

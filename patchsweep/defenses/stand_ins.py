@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from patchsweep.errors import InputError
 from patchsweep.runtime.devices import float32_arithmetic
 from patchsweep.victims.base import Victim
 
@@ -68,15 +69,24 @@ def through_victim_calls(victim: Victim, predict: Callable[[Tensor], object], im
     return victim(torch.stack([_one_input(victim, predict, image) for image in images]))
 
 
-def _one_input(victim: Victim, predict: Callable[[Tensor], object], image: Tensor) -> Tensor:
+def victim_inputs(victim: Victim, predict: Callable[[Tensor], object], image: Tensor) -> list[Tensor]:
+    """Return the (3, H, W) inputs that the victim gets while a defense predicts one image."""
     seen: list[Tensor] = []
-    with victim.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), float32_arithmetic():
-        try:
-            predict(image[None].clone())
-        except (RuntimeError, TypeError):  # NumPy and Pillow refuse a tensor that has a gradient.
-            seen.clear()
-            predict(image.detach()[None].clone())
-    inputs = [one for batch in seen for one in batch if one.shape == image.shape] or [image]
+    with victim.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0])), float32_arithmetic():
+        predict(image[None].clone())
+    return seen
+
+
+def _one_input(victim: Victim, predict: Callable[[Tensor], object], image: Tensor) -> Tensor:
+    try:
+        seen = victim_inputs(victim, predict, image)
+    except (RuntimeError, TypeError):  # NumPy and Pillow refuse a tensor that has a gradient.
+        seen = victim_inputs(victim, predict, image.detach())
+    if not (inputs := [one for one in seen if one.shape == image.shape]):
+        raise InputError(
+            "The defense gives the victim no image of the full size, so an attack cannot follow it. Give its model a "
+            "`differentiable` method, or set aware=false."
+        )
     chosen = inputs[int(torch.randint(len(inputs), ()))]
     # Rounding leaves a gradient that exists and is zero.
     if (

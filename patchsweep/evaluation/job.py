@@ -21,13 +21,13 @@ from patchsweep.evaluation.cost import costs
 from patchsweep.evaluation.evaluator import Evaluator
 from patchsweep.evaluation.examples import COUNT, attacked_images, save_examples, save_stages
 from patchsweep.evaluation.grid import Grid
-from patchsweep.evaluation.scoring import records
+from patchsweep.evaluation.scoring import ATTACKS, records
 from patchsweep.evaluation.tuning import Tuned, tune
 from patchsweep.metrics.records import write_records
 from patchsweep.runtime import layout, manifest
 from patchsweep.runtime.files import write_json
 from patchsweep.runtime.fingerprints import code_fingerprint, is_shipped, library_versions
-from patchsweep.runtime.hashing import digest
+from patchsweep.runtime.hashing import digest, pixels_digest
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import UNMASK, Victim
@@ -125,8 +125,17 @@ class Evaluation:
             return unaware
         found = self._attacked(attack, self.splits, model)
         aware = [replace(one, kind="aware") for one in found.perturbations if one.kind == "trained"]
+        if not any(one.effort for one in aware) and self._first_pixels(aware) == self._first_pixels(
+            unaware.perturbations
+        ):
+            return unaware  # It is a user's attack that pays no heed to the defense.
         warnings = list(dict.fromkeys(unaware.warnings + found.warnings))
         return replace(unaware, perturbations=unaware.perturbations + aware, warnings=warnings)
+
+    def _first_pixels(self, perturbations: Sequence[Perturbation]) -> list[str]:
+        made = [one for one in perturbations if one.kind in ATTACKS]
+        shown = attacked_images(self.victim, self.splits.test, made, self.threat.support)
+        return [pixels_digest(one.attacked) for one in islice(shown, COUNT * len(made))]
 
     def _tune(self, model: DefendedModel) -> Tuned:
         splits = replace(self.splits, test=self.splits.validation[: self.tuning_images])
@@ -167,12 +176,16 @@ class Evaluation:
         warnings = [*attacked.warnings, *model.warnings(threat), *(tuned.warnings() if tuned else [])]
         if self.replaced_attack:
             warnings.append(
-                f"The victim has no gradient, so attack={attack.name}, which is untargeted and made for each image, "
-                f"ran in place of attack={self.replaced_attack}. If it should have one: {UNMASK}"
+                f"The victim has no gradient, so attack={attack.name} ran in place of attack={self.replaced_attack}, "
+                f"with a patch of the same area for each image. If it should have one: {UNMASK}"
             )
         facts = model.describe()
         outcome = {
-            "attack": {"name": attack.name, "is_universal": attack.is_universal},
+            "attack": {
+                "name": attack.name,
+                "is_universal": attack.is_universal,
+                "is_given": attack.aware(victim.task) is None,
+            },
             "certifies_attack": model.can_certify(threat) and threat.patch_bound <= facts.get("patch_bound", math.inf),
             "efforts": [{"target": p.target, "patch": p.kind} | asdict(p.effort) for p in perturbations if p.effort],
             "defense": facts if is_defended else None,

@@ -74,7 +74,9 @@ def records(
             if subject.kind in ATTACKS and (worst or attacks[subject.target] > 1):
                 waiting[subject.target][subject.kind] = table
                 if len(waiting[subject.target]) == attacks[subject.target]:
-                    yield _worst([one for _, one in sorted(waiting.pop(subject.target).items())])
+                    rivals = [one for _, one in sorted(waiting.pop(subject.target).items())]
+                    # An attacker chooses before a random defense draws, and the aware one has weighed both attacks.
+                    yield _worst(rivals[:1] if model.is_random else rivals)
 
 
 def _worst(tables: Sequence[pa.Table]) -> pa.Table:

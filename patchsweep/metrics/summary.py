@@ -71,7 +71,7 @@ def _of_success(records: Path, targets: np.ndarray) -> tuple[pd.DataFrame, pd.Da
     columns = ["source", "target", "patch", "obtrusiveness", *CELL, *COUNTS]
     rows = _in_order(read_records(records, columns, filters))
     rows["cells"] = axes_of(rows)
-    opacity = rows.groupby(["target", "patch"], observed=True, sort=False).obtrusiveness.first().dropna()
+    opacity = rows.groupby(["target", "patch"], dropna=False, observed=True, sort=False).obtrusiveness.first().dropna()
     by_source = rows.groupby(["patch", "cells", *CELL, "source"], dropna=False, observed=True, sort=False)
     tables = [rates(rows, by := ["target", "patch", *CELL]).assign(metric="success_rate")]
     if rows.answers.any():

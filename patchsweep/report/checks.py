@@ -54,25 +54,26 @@ def _at_least(job: Job, check: str, strong: pd.DataFrame, weak: pd.DataFrame, ad
 
 
 def _within(job: Job) -> Iterator[Check]:
-    success, is_made_here = job.rates(), bool(job.description["efforts"])
+    success, is_made_here = job.rates(), not job.description.get("attack", {"is_given": True})["is_given"]
     controls = pd.concat([job.rates(patch=kind) for kind in UNTRAINED]).nlargest(1, "value")
     # Old formats do not say whether the attack was made here. A certificate may leave nothing to win.
     if is_made_here and success.value.notna().any() and not job.summary.metric.str.startswith("certified").any():
         floor = controls.value.max() if len(controls) else 0
         passed = bool(success.value.item() >= NEAR_ZERO and (success.value.item() > floor or floor == 1))
         advice = (
-            " So low a figure may mean a weak attack or a target out of reach, and is no evidence of safety. "
-            "Try target=none, attack=worst_case or a larger patch."
+            " That may mean a weak attack or a target out of reach, and is no evidence of safety."
+            + " Try target=none." * bool(job.description["targets"] and not job.task.places_on_objects)
+            + " attack=worst_case is the strongest attack." * (job.attack != "worst_case")
         )
         figures = f"Success is {with_interval(success)}" + f" against {with_interval(controls)}" * len(controls) + "."
         yield Check(job.name, "the attack works, and beats random patches", passed, figures + advice * (not passed))
     if job.is_aware:
-        advice = "The defense may hide its gradient. Try attack=worst_case."
-        check = "an aware attack beats an unaware one"
+        advice = "The defense may hide its gradient."
+        check = "the aware attack is not clearly weaker than the unaware one"
         yield from _at_least(job, check, job.rates(patch="aware"), job.rates(patch="trained"), advice)
     if len(by_scale := job.rates(cells="scale").sort_values("test_scale")) > 1:
         advice = "The patch may be too far outside its training range."
-        yield from _at_least(job, "success grows with size", by_scale.tail(1), by_scale.head(1), advice)
+        yield from _at_least(job, "success does not clearly fall with size", by_scale.tail(1), by_scale.head(1), advice)
     if job.is_defended:
         yield from _of_defense(job)
 
@@ -101,12 +102,14 @@ def _between(job: Job, other: Job) -> Iterator[Check]:
     is_same_threat = not any(key.startswith("transform") or key == "attack.size" for key in differing)
     if job.attack in WHITE_BOX and other.attack == "black_box" and is_same_threat:
         advice = f"The gradient may be masked. {than}"
-        yield from _at_least(job, "a white-box attack beats a black-box one", *rates, advice)
+        yield from _at_least(job, "the white-box attack is not clearly weaker than the black-box one", *rates, advice)
     elif len(differing) == 1 and (what := EFFORT_KEYS.get(key := differing.pop())):
         # A universal patch's size is its resolution.
         is_larger = isinstance(ours[key], int) and isinstance(theirs[key], int) and ours[key] > theirs[key]
         if is_larger and (what == "steps" or job.attack in PER_IMAGE):
-            yield from _at_least(job, f"success grows with {what}", *rates, f"The optimiser may be stuck. {than}")
+            yield from _at_least(
+                job, f"success does not clearly fall with {what}", *rates, f"The optimiser may be stuck. {than}"
+            )
 
 
 def _attack_settings(job: Job) -> dict[str, Any]:

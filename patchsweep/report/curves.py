@@ -20,6 +20,7 @@ from patchsweep.report.tables import subject
 from patchsweep.transforms.axes import Axis
 
 CONTROL_LINES: dict[str, Any] = {"grey": ":", "noise": "--"}
+KINDS = {kind: place for place, kind in enumerate(["trained", "aware", "worst"])}
 ROWS_PER_FIGURE = 20
 
 
@@ -47,16 +48,16 @@ def axis_curves(sweep: Sweep, axis: Axis) -> Iterator[Drawing]:
 
 
 def as_trained(sweep: Sweep) -> Iterator[Drawing]:
-    kinds = list(dict.fromkeys(kind for job in sweep.finished for kind in job.pooled.patch))
+    kinds = sorted({kind for job in sweep.finished for kind in job.pooled.patch}, key=lambda k: (KINDS.get(k, 9), k))
     for name, jobs in pages("as-trained", sweep.jobs if kinds else [], ROWS_PER_FIGURE):
-        figure = new_figure(1.3 + 0.42 * len(jobs))
+        figure = new_figure(1.3 + 0.14 * max(3, len(kinds)) * len(jobs))
         axes = figure.subplots()
         keys = []
         for slot, (kind, colour, marker) in enumerate(zip(kinds, COLOURS, MARKERS, strict=False)):
             keys.append(Line2D([], [], color=colour, marker=marker, markersize=4, label=kind))
             for row, job in enumerate(jobs):
                 for rate in job.rates(patch=kind).itertuples() if job.finished else []:
-                    y = row + 0.2 * (slot - (len(kinds) - 1) / 2)
+                    y = row + 0.6 / max(3, len(kinds)) * (slot - (len(kinds) - 1) / 2)
                     axes.plot([100 * rate.low, 100 * rate.high], [y, y], color=colour)
                     axes.plot(100 * rate.value, y, color=colour, marker=marker, markersize=4)
         labels = [sweep.labels[job] + ("" if job.finished else f" ({job.state})") for job in jobs]
@@ -66,7 +67,7 @@ def as_trained(sweep: Sweep) -> Iterator[Drawing]:
         axes.grid(axis="x", alpha=0.25)
         figure.suptitle(f"Success when placed {sweep.base_cell}: {subject(sweep)}")
         _legend(axes, "patch", keys)
-        yield Drawing(name, "Each patch beside its controls, placed as transform and location say.", figure)
+        yield Drawing(name, "Each attack beside its controls.", figure)
 
 
 def training_curves(sweep: Sweep) -> Iterator[Drawing]:

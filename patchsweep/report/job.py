@@ -69,9 +69,8 @@ class Job:
     def is_lower_bound(self, patch: str | None = None) -> bool:
         """Say whether an attack behind these rows, by default the strongest ones, had not converged."""
         kind = patch or self.strongest
-        # Behind a defense, it is the aware attack that settles the worst case.
-        kind = ("aware" if self.is_aware else "trained") if kind == "worst" else kind
-        return any(one["converged"] is False for one in self.description["efforts"] if one["patch"] == kind)
+        kinds = ("trained", "aware") if kind == "worst" else (kind,)
+        return any(one["converged"] is False for one in self.description["efforts"] if one["patch"] in kinds)
 
     def rates(self, metric: str = "success_rate", patch: str | None = None, cells: str = AS_TRAINED) -> pd.DataFrame:
         """Return a metric, pooled over targets, in the cells that fix the axes named by `cells`."""
@@ -185,6 +184,8 @@ class Job:
 
     def value(self, key: str) -> str:
         """Return the key's value for a label, where a path goes by its last part."""
+        if key == "attack" and self.attack != self.settings["attack"]["name"]:
+            return f"{self.attack} for {self.typed(key)}"
         return self.public_values.get(key) or self.typed(key)
 
     def typed(self, key: str) -> str:

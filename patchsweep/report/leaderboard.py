@@ -33,7 +33,7 @@ def leaderboard(sweep: Sweep) -> pd.DataFrame:
         if not (defended := [job for job in jobs.values() if job.is_defended]):
             continue
         rows = [{"defense": name} | _row(job) for name, job in jobs.items()]
-        if len(defended) == len(jobs):
+        if len(defended) == len(jobs) and all(job.plans_defense for job in entrants.values()):
             rows.append(
                 {"defense": "none"} | _without_defense(max(defended, key=lambda j: j.description["test_images"]))
             )
@@ -53,10 +53,11 @@ def leaderboard(sweep: Sweep) -> pd.DataFrame:
 
 def _row(job: Job) -> dict[str, Any]:
     spent = job.pooled[(job.pooled.metric == "attack_passes") & job.pooled.patch.isin(["trained", "aware"])]
+    knows_it = job.is_defended and job.attacked_defense == job.settings["defense"]["name"]
     clean = job.summary[job.summary.metric == "clean_accuracy"]
     return _estimate(job.rates("robust_accuracy")) | {
         "job": job.name,
-        "attacker": "aware" if job.is_aware else "unaware" if job.is_defended else UNDEFINED,
+        "attacker": "aware" if job.is_aware or knows_it else "unaware" if job.is_defended else UNDEFINED,
         "unaware_robust_accuracy": job.rates("robust_accuracy", "trained").value.item(),
         "success_rate": job.rates().value.item(),
         "clean_accuracy": clean.value.mean(),

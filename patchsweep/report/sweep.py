@@ -71,9 +71,12 @@ class Sweep:
     @cached_property
     def bounds_note(self) -> str:
         """Name the jobs that have an attack which had not converged, if there are any."""
-        jobs = [self.labels[job] for job in self.finished if job.is_lower_bound() or job.is_lower_bound("trained")]
-        which = f" ({self.heading}: {some_of(jobs)})" * (len(self.jobs) > 1)
-        note = f"Not converged{which}: success is a lower bound (≥), and robust accuracy an upper bound (≤)."
+        jobs = [job for job in self.finished if job.is_lower_bound()]
+        which = f" in job {some_of(job.name for job in jobs)}" * (len(jobs) < len(self.jobs))
+        note = (
+            f"The attack had not converged{which}, so success is a lower bound (≥) and robust accuracy an upper "
+            "one (≤). Allow it more steps or queries."
+        )
         return note * bool(jobs)
 
     @property

@@ -62,7 +62,10 @@ def write_tables(sweep: Sweep, folder: Path, others: dict[str, pd.DataFrame]) ->
 def headline(sweep: Sweep) -> pd.DataFrame:
     """Return one row of text per job."""
     rows = [{sweep.heading: sweep.labels[job]} | _headline_row(job) for job in sweep.jobs]
-    return pd.DataFrame(rows).fillna(UNDEFINED).rename(columns={AS_TRAINED: sweep.base_cell})
+    table = pd.DataFrame(rows).fillna(UNDEFINED)
+    if "unaware" in table:
+        table.insert(2, "unaware", table.pop("unaware"))
+    return table.rename(columns={AS_TRAINED: sweep.base_cell + ", worst attack" * ("unaware" in table)})
 
 
 def _headline_row(job: Job) -> dict[str, str]:
@@ -73,6 +76,7 @@ def _headline_row(job: Job) -> dict[str, str]:
     others = [kind for kind in sorted(pooled.patch.unique()) if kind not in ("trained", "aware", "worst")]
     of_classifier = {
         "clean accuracy": with_interval(summary[summary.metric == "clean_accuracy"]),
+        "attacked": str(job.rates().n.sum()),
         "images": str(job.description["test_images"]),
     }
     return {

@@ -16,6 +16,7 @@ from pydantic import Field, field_validator
 from patchsweep.errors import InputError, first_line
 from patchsweep.report.figures import SavedFigure, grids
 from patchsweep.report.job import Job
+from patchsweep.report.leaderboard import COLUMNS, leaderboard
 from patchsweep.report.paper_tables import boards
 from patchsweep.report.plotting import STYLE, pages
 from patchsweep.report.sweep import Sweep
@@ -102,9 +103,12 @@ def _curves(job: Job) -> Iterator[dict[str, float]]:
 
 def _log_results(wandb: Any, run: Any, job: Job) -> None:
     alone = Sweep(job.name, [], [job])
-    files = {
-        f"{t['name']} ({t['index']})": job.folder / layout.patch_file(t["index"]) for t in job.description["targets"]
-    }
+    names = {t["index"]: f"{t['name']} ({t['index']})" for t in job.description["targets"]}
+    # A per-image patch may hold a part of its photograph.
+    names = names or ({None: "untargeted"} if job.description.get("attack", {}).get("is_universal") else {})
+    files = {name: job.folder / layout.patch_file(target) for target, name in names.items()}
+    if job.description.get("attack", {}).get("is_universal"):
+        files |= {f"{name}, aware": job.folder / layout.patch_file(target, "aware") for target, name in names.items()}
     patches = [wandb.Image(str(path), caption=caption) for caption, path in files.items() if path.exists()]
     run.log(
         dict(pages("patches", patches, wandb.Image.MAX_ITEMS))
@@ -122,6 +126,7 @@ def log_sweep(logger: LoggerSettings, sweep: Sweep, figures: Sequence[SavedFigur
 
     def fill(wandb: Any, run: Any) -> None:
         tables = {"summary": summary_table(sweep, public=True), "pooled": pooled_table(sweep, public=True)}
+        tables |= {} if (ranking := leaderboard(sweep)[COLUMNS]).empty else {"leaderboard": ranking}
         tables |= {board.measure.name: board.figures for board in boards(sweep)}
         run.log(
             {figure.path.stem: wandb.Image(str(figure.path), caption=figure.caption) for figure in shareable}

@@ -113,8 +113,13 @@ def _anatomy(job: Job) -> Iterator[tuple[str, np.ndarray]]:
         with Image.open(job.folder / file) as image:
             return np.asarray(image)
 
-    target, examples = job.description["targets"][0], job.description["examples"]
+    target, examples = (
+        (job.description["targets"] or [{"index": None, "name": "untargeted"}])[0],
+        job.description["examples"],
+    )
     for example in (example for example in examples if example["image"] == examples[0]["image"]):
+        if example["patch"] == "aware":
+            continue
         patch = pixels(layout.patch_file(target["index"], example["patch"]))
         if example["patch"] == "trained":
             yield f"Mask\nmean {patch[..., 3].mean() / 255:.2f}", patch[..., 3]
@@ -128,7 +133,9 @@ def _courses(sweep: Sweep, jobs: list[Job]) -> Iterator[Drawing]:
         of_gamma, of_loss, of_opacity = figure.subplots(1, 3, sharex=True)
         for job, colour in zip(page, COLOURS, strict=False):
             assert job.history is not None
-            for _, course in list(job.history.query("patch == 'trained'").groupby("target", sort=False))[:MOST_COURSES]:
+            for _, course in list(job.history.query("patch == 'trained'").groupby("target", dropna=False, sort=False))[
+                :MOST_COURSES
+            ]:
                 style = {"color": colour, "linewidth": 0.7}
                 of_gamma.plot(course.step, course.gamma, **style)
                 of_loss.plot(course.step, running_mean(course.loss), **style)

@@ -53,6 +53,6 @@ def sections() -> list[Any]:
         "Shift grids": [*grids, *tables("pooled")],
         "Training": [panels.LinePlot(title=title, x="Step", y=[f"mean/{name}"]) for name, title in CURVES.items()],
         "Patches": [panels.MediaBrowser(title="patches", media_keys=["patches"], gallery_axis="index", num_columns=8)],
-        "Defense leaderboard": [*tables("table1", "table2"), *pictures("tradeoff", "cost")],
+        "Defense leaderboard": [*tables("leaderboard", "table1", "table2"), *pictures("tradeoff", "cost")],
     }
     return [Section(name=name, panels=own, is_open=True) for name, own in contents.items()]

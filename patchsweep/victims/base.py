@@ -25,7 +25,7 @@ from patchsweep.victims.preprocessing import Preprocessing
 
 UNMASK = (
     "Take rounding, no_grad, inference_mode and detach out of its forward (x + (x.round() - x).detach() rounds and "
-    "keeps the gradient), or use attack=black_box, which needs no gradient."
+    "keeps the gradient), or use attack=black_box, which needs none and has no target."
 )
 
 
@@ -141,18 +141,25 @@ class Victim(nn.Module, ABC):
     @cached_property
     def _bytes_per_image(self) -> int:
         """Return an ample guess at the memory of a pass with gradients, in float32 and with no layer folded."""
+        if not self.has_gradient:
+            return 64 * self.probe().nbytes
         one, two = (
             bytes_kept_for_gradient(partial(self, unprepared=True), self.probe().repeat(count, 1, 1, 1))
             for count in (1, 2)
         )
-        # The floor is for rendering, and for a victim that has no gradient to measure by.
+        # The floor is for rendering.
         return max(two - one, 64 * self.probe().nbytes)
 
     @cached_property
     def has_gradient(self) -> bool:
         # A dark and a bright probe too, since one image may saturate the scores.
         probes = (self.probe(), self.probe() / 8, 1 - self.probe() / 8)
-        return any(gradient_of(self, probe).any() for probe in probes)
+        try:
+            return any(gradient_of(self, probe).any() for probe in probes)
+        except RuntimeError as error:
+            if "requires grad" not in str(error):  # As from a forward pass through NumPy.
+                raise
+            return False
 
     def check_gradient(self) -> None:
         """Refuse a model without a gradient, since a patch would learn nothing and it would pass for robust."""
