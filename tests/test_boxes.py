@@ -148,5 +148,5 @@ def test_a_zoomed_box_stays_on_its_object(seed):
     image, box = torch.zeros(3, 60, 80), torch.tensor([[5.0 + 6 * seed, 20, 25 + 6 * seed, 50]])
     image[:, 20:50, 5 + 6 * seed : 25 + 6 * seed] = 1
     new, [moved] = zoomed(image, box, np.random.default_rng(seed))
-    rows, columns = (new[0] > 0.6).nonzero().T
+    rows, columns = (new[0] > 0.6).numpy().nonzero()
     assert moved.tolist() == pytest.approx([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], abs=1)

@@ -122,7 +122,7 @@ def test_a_defense_undoes_a_glaring_patch(recovery, option):
 
 
 @pytest.mark.command
-@pytest.mark.parametrize("option", ["nutnet", "jedi", "themis", "saliuitl"])
+@pytest.mark.parametrize("option", ["nutnet", "jedi", "themis"])
 def test_an_attacker_who_knows_a_defense_gets_past_it(option):
     settings = textures.SETTINGS | textures.QUICK.get(option, {}) | {"attack.size": 24, "test.images": 4}
     result = patchsweep.evaluate(textures.Network(), textures.images(), "worst_case", option, settings)

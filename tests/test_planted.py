@@ -108,7 +108,7 @@ class Fixed(UniversalAttack):
 
 
 def test_an_attack_that_ignores_the_defense_is_not_called_aware():
-    result = patchsweep.evaluate(Planted(), images(), Fixed(), inverted, SETTINGS)
+    result = patchsweep.evaluate(Planted(), images(), Fixed(), inverted, SETTINGS | {"target.classes": 1})
     assert "unaware" in set(result.leaderboard.attacker) and "no evidence of safety" in repr(result)
 
 

@@ -104,7 +104,8 @@ def test_the_groups_are_the_ends_and_the_middle_of_the_ranking():
 def test_the_location_table_holds_each_groups_statistics(cli):
     large = ["transform.scale_max=0.7", "attack.steps=15", "~test.rotation", "~test.scale"]
     folder = cli("-m", "location=random,min_saliency", "test=location", "target.classes=[2,3]", *large).folder
-    summary = pd.read_csv(folder / "summary.csv").query("patch == 'trained'").dropna(subset="test_location")
+    summary = pd.read_csv(folder / "summary.csv").query("patch == 'trained' and metric == 'success_rate'")
+    summary = summary.dropna(subset="test_location")
     expected = summary.groupby(["location", "test_location"]).value.agg(["mean", "std", "max", "min"])
     table = pd.read_csv(folder / "location-groups.csv").set_index(["location", "test_location"]).sort_index()
     assert len(table) == 6 and table["std"].max() > 0

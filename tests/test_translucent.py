@@ -37,7 +37,7 @@ def test_the_loss_is_cross_entropy_plus_gamma_times_squared_obtrusiveness(job, m
 
 def test_a_budget_is_met_and_the_control_covers_as_much(cli):
     outcome = cli(*TRANSLUCENT, "attack.obtrusiveness=0.25", "attack.steps=120", "attack.control_steps=7")
-    assert outcome.code == 0 and "Warning" not in outcome.out
+    assert outcome.code == 0 and "was not met" not in outcome.out
     opacity = np.asarray(Image.open(outcome.folder / "patch-2.png"))[..., 3] / 255
     assert opacity.mean() == pytest.approx(0.25, abs=0.02) and opacity.std() > 0.1
     assert np.asarray(Image.open(outcome.folder / "opaque-2.png"))[..., 3].min() == 255

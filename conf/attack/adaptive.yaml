@@ -9,6 +9,7 @@ steps: null
 max_steps: null
 batch_size: null
 learning_rate: null
-published: null
 tv_weight: null
 nps_weight: null
+# On a detector, the stealthy patch is the published attack's unless this is false.
+published: null

@@ -72,9 +72,10 @@ def through_victim_calls(victim: Victim, predict: Callable[[Tensor], object], im
 def victim_inputs(victim: Victim, predict: Callable[[Tensor], object], image: Tensor) -> list[Tensor]:
     """Return the (3, H, W) inputs that the victim gets while a defense predicts one image."""
     seen: list[Tensor] = []
-    with victim.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0])), float32_arithmetic():
+    with victim.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])), float32_arithmetic():
         predict(image[None].clone())
-    return seen
+    # They are taken apart here, since the victim runs without gradients.
+    return [one for batch in seen for one in batch]
 
 
 def _one_input(victim: Victim, predict: Callable[[Tensor], object], image: Tensor) -> Tensor:

@@ -51,10 +51,14 @@ class AdaptiveAttack(Attack):
 
     def for_tuning(self, task: Task) -> OptimisedPatch:
         """Return the plain attack. A defense that was tuned against the stealthy patch would have moved second."""
-        return UNAWARE[task.name].parse(self.model_dump(exclude={"name", "stealth"}, exclude_none=True))
+        # The weight of stealth is relative to the published loss.
+        return self._plain(task, {"published": True} if task.places_on_objects else {})
+
+    def _plain(self, task: Task, defaults: dict[str, bool]) -> OptimisedPatch:
+        return UNAWARE[task.name].parse(defaults | self.model_dump(exclude={"name", "stealth"}, exclude_none=True))
 
     def aware(self, task: Task) -> OptimisedPatch:
-        return self.for_tuning(task)
+        return self._plain(task, {})
 
     def check(
         self, victim: Victim, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
