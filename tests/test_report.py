@@ -45,7 +45,8 @@ def test_the_grid_shows_the_summarys_values_and_outlines_the_trained_angles(cli)
     folder = cli(*sweep, *LEARNS).folder
     [drawing] = axis_grids(read_sweeps([folder]), ROTATION)
     axes = drawing.figure.axes[0]
-    rows = pd.read_csv(folder / "summary.csv").query("patch == 'trained'").dropna(subset="test_rotation")
+    rows = pd.read_csv(folder / "summary.csv").query("patch == 'trained' and metric == 'success_rate'")
+    rows = rows.dropna(subset="test_rotation")
     expected = rows.pivot(index="job", columns="test_rotation", values="value")
     assert expected.stack().nunique() > 1
     np.testing.assert_allclose(axes.images[0].get_array(), 100 * expected)
@@ -58,7 +59,8 @@ def test_the_grid_shows_the_summarys_values_and_outlines_the_trained_angles(cli)
 def test_a_joint_grid_has_angles_across_and_scales_upwards(cli):
     folder = cli("test.joint=true", "test.rotation=[0,90,180]", "test.scale=[0.1,0.7]", *LEARNS).folder
     [drawing] = joint_grids(read_sweeps([folder]))
-    rows = pd.read_csv(folder / "summary.csv").query("patch == 'trained'").dropna(subset="test_scale")
+    rows = pd.read_csv(folder / "summary.csv").query("patch == 'trained' and metric == 'success_rate'")
+    rows = rows.dropna(subset="test_scale")
     expected = rows.pivot(index="test_scale", columns="test_rotation", values="value")
     np.testing.assert_allclose(drawing.figure.axes[0].images[0].get_array(), 100 * expected[::-1])
 
