@@ -69,7 +69,7 @@ def test_an_offline_sweep_uploads_from_a_moved_folder_once_and_fills_every_panel
         or re.findall(r'"val": "(\w+)"', json.dumps(panel))[-1:]
     }
     # This sweep has no joint grid, and no detector.
-    assert len(shown) == 14 and shown - logged == {"joint-grid", "table2"}
+    assert len(shown) == 15 and shown - logged == {"joint-grid", "table2"}
 
 
 @pytest.mark.parametrize("down_for", [".", "file_stream|upload"], ids=["from the start", "during the upload"])
