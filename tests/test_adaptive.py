@@ -75,7 +75,7 @@ def test_stealth_lowers_detection_and_without_it_the_patch_is_the_hiding_one(det
     again = detect(*defended, "attack.stealth=0", folder="again")
     joined = program("task=report", f"report.runs=[{outcome.folder},{again.folder}]", "logger=none", folder="joined")
     assert pd.read_csv(joined.folder / "stealth.csv").seeds.max() == 2
-    assert "1 from the store" in detect(folder="hiding").err
+    assert "1 from the store" in detect("attack.published=true", folder="hiding").err
 
 
 def test_on_a_classifier_it_is_eot_against_the_jobs_own_detector(job, saved_defense):

@@ -129,7 +129,7 @@ class PatchBank(LightningModule):
         # (4, K, steps, B), on the host, which needs them to size the window that it renders.
         self.drawn = torch.stack([self._draw_placements(spec, seed) for spec in specs], dim=1)
         self.run_victim: Callable[[Tensor], Any] = stand_in.differentiable if stand_in else victim.__call__
-        self.is_shared = False
+        self.is_shared, self.positions = False, range(settings.batch_size)  # Those of this rank's images in a step.
         self.curves: dict[str, Tensor] = {}
         self.strict_loading = False
 
@@ -156,6 +156,7 @@ class PatchBank(LightningModule):
     def keep_share(self, rank: int, ranks: int) -> None:
         """Under DDP a rank sees every `ranks`-th image of a step, so the ranks' mean gradient is one device's."""
         self.drawn, self.is_shared = self.drawn[..., rank::ranks], ranks > 1
+        self.positions = self.positions[rank::ranks]
 
     def opacity(self) -> Tensor:
         return self.outline

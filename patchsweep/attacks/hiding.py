@@ -91,7 +91,8 @@ class HidingBank(PatchBank):
             images, boxes = images.flip(3), [mirrored(own, images.shape[3]) for own in boxes]
         with torch.autocast(self.device.type, enabled=False):
             if not settings.published:
-                pairs = [zoomed(image, own, random) for image, own in zip(images, boxes, strict=True)]
+                streams = (random_stream(self.seed, "zoom", self.global_step, n) for n in self.positions)
+                pairs = list(map(zoomed, images, boxes, streams))
                 images, boxes = torch.stack([image for image, _ in pairs]), [own for _, own in pairs]
             self.clean_images = images
             [patch], drawn = self(), self.placements()
