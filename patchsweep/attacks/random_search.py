@@ -27,7 +27,7 @@ class RandomSearch:
         """Change one thing a query, the place or the colour of a square, and keep it unless the margin rises."""
         kept = {row: _Candidate.first(search.masks[row, 0].cpu(), search.streams[row]) for row in rows}
         lowest, backoff = dict.fromkeys(rows, math.inf), Backoff(self.queries, search.model.is_costly)
-        varied: set[int] = set()
+        varied, is_exact = set[int](), not is_defended(search.model)
         for query in range(self.queries):
             proposed = [self._changed(kept[row], search, row, query) if query else kept[row] for row in rows]
             attacked = torch.stack([one.on(search.images[row]) for one, row in zip(proposed, rows, strict=True)])
@@ -44,7 +44,7 @@ class RandomSearch:
                 # Ties are kept, so that the search wanders across scores that are rounded.
                 if is_kept := margins[n] <= lowest[row]:
                     kept[row], lowest[row] = proposed[n], margins[n]
-                judged = fooled[n] and (not is_defended(search.model) or backoff.is_due(row, query))
+                judged = fooled[n] and (is_exact or backoff.is_due(row, query))
                 if is_kept or judged:
                     search.offer(row, attacked[n], proposed[n].mask.to(attacked.device), margins[n], judged=judged)
             if not (rows := [row for row in rows if not search.is_defeated(row)]):

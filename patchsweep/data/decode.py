@@ -73,12 +73,12 @@ def read_image(path: Path, bit_depth: int | None = None) -> Image.Image:
             is_deep_colour = not is_grey and any(re.search(r";16[BLN]", str(tile.args)) for tile in image.tile)
             ImageOps.exif_transpose(image, in_place=True)
             if is_grey:
-                return in_8_bits(np.asarray(image), bit_depth, path).convert("RGB")
+                return _in_8_bits(np.asarray(image), bit_depth, path).convert("RGB")
             if is_deep_colour:
                 deep = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
                 if deep is None:
                     raise OSError("its 16-bit colours do not decode")
-                colours = in_8_bits(deep[..., ::-1], bit_depth, path)
+                colours = _in_8_bits(deep[..., ::-1], bit_depth, path)
                 return Image.merge("RGBA", (*colours.split(), image.getchannel("A"))) if "A" in image.mode else colours
             return image.convert("RGBA" if image.has_transparency_data else "RGB")
     except InputError:
@@ -91,7 +91,7 @@ def read_image(path: Path, bit_depth: int | None = None) -> Image.Image:
         raise InputError(f"{path} cannot be read ({first_line(error)})") from error
 
 
-def in_8_bits(values: np.ndarray, bit_depth: int | None, path: Path) -> Image.Image:
+def _in_8_bits(values: np.ndarray, bit_depth: int | None, path: Path) -> Image.Image:
     highest = int(values.max())
     if bit_depth is None and 0 < highest < 2**DEEPEST_SENSOR_BITS:
         raise UnknownDepth(

@@ -98,17 +98,23 @@ def _between(job: Job, other: Job) -> Iterator[Check]:
     """Yield the checks by which `job` should be at least as strong as `other`."""
     ours, theirs = _attack_settings(job), _attack_settings(other)
     differing = {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
-    rates, than = (job.rates(), other.rates()), f"Compare it with job {other.name}."
+    than = f"Compare it with job {other.name}."
     is_same_threat = not any(key.startswith("transform") or key == "attack.size" for key in differing)
     if job.attack in WHITE_BOX and other.attack == "black_box" and is_same_threat:
         advice = f"The gradient may be masked. {than}"
-        yield from _at_least(job, "the white-box attack is not clearly weaker than the black-box one", *rates, advice)
+        yield from _at_least(
+            job, "the white-box attack is not clearly weaker than the black-box one", job.rates(), other.rates(), advice
+        )
     elif len(differing) == 1 and (what := EFFORT_KEYS.get(key := differing.pop())):
         # A universal patch's size is its resolution.
         is_larger = isinstance(ours[key], int) and isinstance(theirs[key], int) and ours[key] > theirs[key]
         if is_larger and (what == "steps" or job.attack in PER_IMAGE):
             yield from _at_least(
-                job, f"success does not clearly fall with {what}", *rates, f"The optimiser may be stuck. {than}"
+                job,
+                f"success does not clearly fall with {what}",
+                job.rates(),
+                other.rates(),
+                f"The optimiser may be stuck. {than}",
             )
 
 
