@@ -174,7 +174,7 @@ class PatchBank(LightningModule):
     def training_step(self, batch: Batch) -> Tensor:
         with seeded(self.seed % 2**32 + self.global_step, self.device) if self.stand_in else nullcontext():
             patched, losses = self.patched_and_losses(batch)
-            if self.stand_in and self.stand_in.alarm and not self.stand_in.colours:
+            if self.stand_in and self.stand_in.alarm:
                 with torch.autocast(self.device.type, enabled=False):
                     alarms = self.stand_in.alarm(patched, self.clean_images)
                 self.record(alarm=(alarms := alarms.view(len(self.specs), -1).mean(dim=1)))

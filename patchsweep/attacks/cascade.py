@@ -70,7 +70,7 @@ class Cascade(ImagePatches):
             return [row for row in search.survivors() if not any(one.is_safe(row) for one in descenders)]
 
         by_search: set[int] = set()
-        with runtime.trainer.fitting():
+        with runtime.trainer.fitting(batch_shrinks=True):
             for stage in self.stages:
                 if isinstance(stage, Descent):
                     for descender in descenders:

@@ -68,11 +68,11 @@ class Descender:
         current = search.best[rows] if stage.resumes else torch.where(masks, self._start(rows), search.images[rows])
         momentum, backoff = torch.zeros_like(current), Backoff(steps, search.model.is_costly)
         for step in range(steps):
-            direction, margins, promising = self._evaluate(stage, rows, current, masks)
+            attacked, direction, margins, promising = self._evaluate(stage, rows, current, masks)
             for n, row in enumerate(rows):
                 is_last = step == steps - 1 and is_defended(search.model)
                 judged = is_last or (promising[n] and backoff.is_due(row, step))
-                search.offer(row, current[n], masks[n], margins[n], judged=judged)
+                search.offer(row, attacked[n], masks[n], margins[n], judged=judged)
             momentum = MOMENTUM * momentum + (1 - MOMENTUM) * direction
             size = max(LAST_STEP, first_step * (1 + math.cos(math.pi * step / steps)) / 2)
             current = torch.where(masks, in_8_bits(current - size * momentum.sign()), current)
@@ -133,15 +133,19 @@ class Descender:
 
     def _evaluate(
         self, stage: Descent, rows: Rows, current: Tensor, masks: Tensor
-    ) -> tuple[Tensor, list[float], list[bool]]:
-        """Return the direction in which the losses rise, the margins, and which images are worth judging."""
+    ) -> tuple[Tensor, Tensor, list[float], list[bool]]:
+        """Return the attacked images, the direction in which the losses rise, the margins, and which to judge."""
         search, draws = self.search, self.stand_in.draws
         tracked, repeated = current.clone().requires_grad_(), rows * draws
+        attacked = tracked
+        if self.stand_in.colours:
+            colours = self.stand_in.colours(tracked)
+            attacked = torch.where(masks, in_8_bits(colours.detach()) + (colours - colours.detach()), tracked)
         watching = Attention(len(repeated)) if stage.attention else nullcontext()
         with search.counting(rows), seeded(int(search.streams[rows[0]].integers(2**32)), current.device):
             with self.trainer.autocast(), watching as attention:
-                outputs = self.stand_in.differentiable(tracked.repeat(draws, 1, 1, 1))
-            alarms = self.stand_in.alarm and self.stand_in.alarm(tracked, search.images[rows])
+                outputs = self.stand_in.differentiable(attacked.repeat(draws, 1, 1, 1))
+            alarms = self.stand_in.alarm and self.stand_in.alarm(attacked, search.images[rows])
         if self.own_loss:
             losses = self.own_loss(outputs, search.truth(repeated))
         else:
@@ -153,11 +157,11 @@ class Descender:
         margins = search.loss("margin", outputs, repeated).detach().view(draws, -1).mean(dim=0).tolist()
         fooled = torch.tensor(search.seems_defeated(outputs, repeated)).view(draws, -1).all(dim=0)
         if alarms is None:
-            return direction, margins, fooled.tolist()
+            return attacked.detach(), direction, margins, fooled.tolist()
         weights = torch.where(fooled, FOOLED_WEIGHT, 1).to(direction.device), alarms.detach().clamp(max=LOUDEST_ALARM)
         parts = (direction, _unit_gradient(alarms, tracked, masks))
         direction = torch.stack([w.view(-1, 1, 1, 1) * part for w, part in zip(weights, parts, strict=True)]).sum(dim=0)
-        return direction, margins, fooled.tolist()
+        return attacked.detach(), direction, margins, fooled.tolist()
 
 
 def _unit_gradient(losses: Tensor, images: Tensor, masks: Tensor, *, retain: bool = False) -> Tensor:

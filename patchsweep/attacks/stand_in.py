@@ -12,7 +12,7 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
 
 # Raise this with any change to a shipped stand-in, so that the old aware attacks are not reused.
-STAND_IN_VERSION = 1
+STAND_IN_VERSION = 2
 # Maps attacked images and their clean originals to (N,) values: 0 well clear of a defense's alarm, and about 1 at it.
 Alarm = Callable[[Tensor, Tensor], Tensor]
 
@@ -28,7 +28,7 @@ class StandIn:
     differentiable: Callable[[Tensor], Any]  # From images to the victim's raw outputs.
     alarm: Alarm | None = None  # The attack lowers this too.
     alarm_weight: float = 1  # Its weight beside the loss of a universal patch.
-    # Maps a universal patch's learned (K, 3, S, S) values to colours that pass the defense, in place of the alarm.
+    # Maps learned (N, 3, H, W) values in [0, 1] to colours that pass the defense.
     colours: Callable[[Tensor], Tensor] | None = None
     draws: int = 1  # An attack on one image averages its gradient over this many passes.
     # Maps one image to the (H, W) mask of the places where a patch can win, which is empty if there is provably none.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.errors import InputError
 from patchsweep.runtime.devices import float32_arithmetic
 from patchsweep.victims.base import Victim
@@ -48,6 +49,18 @@ def grey_spread(attacked: Tensor, clean: Tensor, window: int) -> Tensor:
         moments = functional.avg_pool2d(moments, shape, 1, (shape[0] // 2, shape[1] // 2))
     mean, square = (moments[:, 1:] / moments[:, :1].clamp(min=1e-6)).split(1, dim=1)
     return mean_over(((square - mean**2).clamp(min=0) + 1e-6).sqrt(), inside)
+
+
+def constant_grey(victim: Victim, levels: int) -> StandIn:
+    """Keep a patch within so many grey levels, which leaves it free to use colour."""
+
+    def colours(values: Tensor) -> Tensor:
+        """Take red, grey and blue from values in [0, 1], and solve for green, which then stays in [0, 1] too."""
+        red, grey, blue = values.unbind(1)
+        green = (0.5 + (levels - 1) / 255 * (grey - 0.5) - LUMA[0] * red - LUMA[2] * blue) / LUMA[1]
+        return torch.stack([red, green, blue], dim=1)
+
+    return StandIn("constant grey", victim, colours=colours)
 
 
 def smoothness_alarm(attacked: Tensor, clean: Tensor) -> Tensor:

@@ -82,8 +82,9 @@ class TrainerSettings(Schema):
         # TF32 came with the same generation of GPUs as bfloat16.
         return "tf32" if self.precision == "tf32" and on_gpu and has_bfloat16(self.device) else "32-true"
 
-    def fitting(self) -> AbstractContextManager:
-        return float32_arithmetic(tf32=self.arithmetic == "tf32", tuned=True)
+    def fitting(self, *, batch_shrinks: bool = False) -> AbstractContextManager:
+        # cuDNN would time its kernels anew for each size of batch, which takes longer than the steps at that size.
+        return float32_arithmetic(tf32=self.arithmetic == "tf32", tuned=not batch_shrinks or self.device == "cpu")
 
     def autocast(self) -> AbstractContextManager:
         """Return the context of a forward pass in a fit that Lightning does not run."""

@@ -21,17 +21,15 @@ from patchsweep.defenses.base import (
 )
 from patchsweep.defenses.jedi.autoencoder import MaskTraining, completed, grid_of, mask_autoencoder
 from patchsweep.defenses.masking import MaskingModel
-from patchsweep.defenses.stand_ins import LUMA, grey_spread
+from patchsweep.defenses.stand_ins import constant_grey
 from patchsweep.defenses.windows import as_array, entropy, grey_windows, painted, smallest_window
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
 
 SMALLEST_REGION, INPAINTING_RADIUS = 0.005, 3
-# Grey levels that spread this far have about a patch's entropy. An aware patch stays under the second figure.
-SPREAD_AT_ALARM, SAFE_SPREAD = 12 / 255, 3 / 255
-# The range of grey in an aware universal patch. Its 24 levels hold under 4.6 bits.
-GREY_RANGE = 23 / 255
+# The grey levels in an aware universal patch. So few hold under 4.6 bits.
+AWARE_LEVELS = 24
 
 
 class Entropies(NamedTuple):
@@ -80,13 +78,6 @@ def without_specks(mask: Tensor) -> Tensor:
     return mask & (regions.flatten().bincount() >= SMALLEST_REGION * mask.numel())[regions]
 
 
-def nearly_one_grey(values: Tensor) -> Tensor:
-    """Take red, grey and blue from values in [0, 1], and solve for green, which then stays in [0, 1] too."""
-    red, grey, blue = values.unbind(1)
-    green = (0.5 + GREY_RANGE * (grey - 0.5) - LUMA[0] * red - LUMA[2] * blue) / LUMA[1]
-    return torch.stack([red, green, blue], dim=1)
-
-
 class JediModel(MaskingModel):
     def __init__(self, defense: Jedi, victim: Victim, state: DefenseState) -> None:
         super().__init__(defense, victim, state)
@@ -102,12 +93,7 @@ class JediModel(MaskingModel):
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
         """Jedi sees grey levels alone, so a patch of one grey is free to use colour."""
-
-        def alarm(attacked: Tensor, clean: Tensor) -> Tensor:
-            spread = grey_spread(attacked, clean, smallest_window(clean[0]) + 1)
-            return (spread - SAFE_SPREAD).relu() / (SPREAD_AT_ALARM - SAFE_SPREAD)
-
-        return [StandIn("constant grey", self.victim, alarm, colours=nearly_one_grey)]
+        return [constant_grey(self.victim, AWARE_LEVELS)]
 
     def filled(self, image: Tensor, mask: Tensor) -> Tensor:
         # OpenCV would hand back the image, patch and all, when no pixel is left to fill from.

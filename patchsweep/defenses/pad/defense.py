@@ -18,7 +18,7 @@ from patchsweep.defenses.base import (
 from patchsweep.defenses.masking import MaskingModel
 from patchsweep.defenses.pad.heat import cleaned, heat_map, hottest
 from patchsweep.defenses.pad.segmenter import load_sam, segments
-from patchsweep.defenses.stand_ins import smoothness_alarm
+from patchsweep.defenses.stand_ins import constant_grey, smoothness_alarm
 from patchsweep.runtime.devices import float32_arithmetic
 from patchsweep.runtime.hashing import digest
 from patchsweep.runtime.settings import Runtime
@@ -26,6 +26,8 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim, weights_digest
 
 MOST_ALREADY_REMOVED = 0.1
+# The grey levels in an aware patch.
+AWARE_LEVELS = 4
 
 
 class Pad(Defense):
@@ -65,9 +67,8 @@ class PadModel(MaskingModel):
         return self.defense.segmenter is not None
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
-        """The hottest part of any image is suspect, so it is not known beforehand how smooth is smooth enough."""
-        weights = {"smooth": 0.3, "very smooth": 1.5}
-        return [StandIn(name, self.victim, smoothness_alarm, weight) for name, weight in weights.items()]
+        """Half of the heat comes from grey levels, so a patch with few of them is cooler than a photograph's detail."""
+        return [constant_grey(self.victim, AWARE_LEVELS), StandIn("smooth", self.victim, smoothness_alarm, 0.3)]
 
     @cached_property
     def fit_fingerprint(self) -> str:
