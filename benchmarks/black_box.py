@@ -13,7 +13,7 @@ from patchsweep.metrics.records import read_records
 from patchsweep.runtime.files import read_json
 from patchsweep.transforms.scenarios import scenario_mask
 
-SIDE, QUERIES, TOGETHER = 20, 2000, 8
+SIDE, QUERIES, TOGETHER = 20, 2000, 40
 
 
 def main(folder: str, images: str = "32") -> None:
@@ -22,6 +22,7 @@ def main(folder: str, images: str = "32") -> None:
         f"data.root={folder}",
         f"test.images={images}",
         "attack=black_box",
+        "trainer.accelerator=auto",
         f"attack.size={SIDE}",
     ]
     with fresh_job(*overrides, f"attack.queries={QUERIES}") as job, TemporaryDirectory() as name:
@@ -39,7 +40,8 @@ def main(folder: str, images: str = "32") -> None:
                     [scenario_mask("single", SIDE, job.victim.image_size, random) for _ in range(TOGETHER)]
                 )
                 colours = torch.from_numpy(random.integers(2, size=(TOGETHER, *clean.shape[1:]))).float()
-                is_fooled = (job.undefended.predict(torch.where(masks[:, None], colours, clean)) != example.label).any()
+                attacked = torch.where(masks[:, None], colours, clean).to(job.runtime.device)
+                is_fooled = (job.victim.predict(attacked) != example.label).any()
                 queries += TOGETHER
             passes.append((bool(is_fooled), queries))
         fooled, queries = np.sum(passes, axis=0)

@@ -24,7 +24,7 @@ def measured(*overrides: str) -> int:
 def main(folder: str, *rows: str) -> None:
     for name in rows or ROWS:
         print(name, flush=True)
-        overrides = ["data=folder", f"data.root={folder}", *ROWS[name]]
+        overrides = ["data=folder", f"data.root={folder}", "trainer.accelerator=auto", *ROWS[name]]
         measured(*overrides, f"attack.steps={4 * measured(*overrides)}")
 
 

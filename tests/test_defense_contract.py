@@ -79,7 +79,7 @@ def test_a_defense_keeps_the_contract(checked, option, kind, tmp_path):
 
 
 @pytest.mark.parametrize(("option", "kind"), [case for case in CASES if case[0][-2:] not in ("_e", "_g", "50")])
-def test_each_stand_in_gives_an_attack_a_gradient_that_lowers_its_alarm(checked, option, kind):
+def test_each_stand_in_gives_an_attack_a_gradient_that_lowers_its_penalty(checked, option, kind):
     job = checked(option, kind)
     model, attacked = job.fit_defense(), speckled(job)[1:]
     clean = load_batch(job.splits.test[1:3], job.victim.preprocessing)
@@ -89,9 +89,9 @@ def test_each_stand_in_gives_an_attack_a_gradient_that_lowers_its_alarm(checked,
     ):
         tracked = attacked.clone().requires_grad_()
         assert torch.autograd.grad(tensors_of(stand_in.differentiable(tracked))[-1].sum(), tracked)[0].any()
-        if stand_in.alarm and (alarm := stand_in.alarm(tracked, clean).sum()) > 0 and option != "saliuitl":
-            slope = torch.autograd.grad(alarm, tracked)[0] * (attacked != clean)
-            assert stand_in.alarm(attacked - 0.01 * slope / slope.abs().max(), clean).sum() < alarm
+        if stand_in.penalty and (penalty := stand_in.penalty(tracked, clean).sum()) > 0 and option != "saliuitl":
+            slope = torch.autograd.grad(penalty, tracked)[0] * (attacked != clean)
+            assert stand_in.penalty(attacked - 0.01 * slope / slope.abs().max(), clean).sum() < penalty
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""tests/format1 to format5 hold what versions 0.1.0 to 0.6.0 wrote, on synthetic pictures."""
+"""tests/format1 to format6 hold what versions 0.1.0 to 0.7.0 wrote, on synthetic pictures."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from patchsweep.runtime.store import Entry
 from tests.detectors import write_colour_detector, write_scenes
 
 FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (Path(__file__).parent / f"format{version}" for version in (1, 2, 3, 4))
-FORMAT_5 = FORMAT_4.with_name("format5")
+FORMAT_5, FORMAT_6 = FORMAT_4.with_name("format5"), FORMAT_4.with_name("format6")
 COMMANDS_5 = yaml.safe_load((FORMAT_5 / "commands.yaml").read_text())
 RUNS_4 = ["sweep", "defended", "per_image"]
 NEW_METRICS = ["robust_accuracy", "converged", "attack_passes"]
@@ -79,6 +79,22 @@ def test_a_format_5_command_fits_nothing_again_and_gives_the_same_records(progra
             rows[plain].sort_values(["image", "patch", "target", *CELL], ignore_index=True) for rows in (then, now)
         )
         pd.testing.assert_frame_equal(now, then, rtol=1e-3)
+
+
+def test_format_6_gives_its_figures_its_stored_patch_and_its_saved_defense(program, tmp_path):
+    shutil.copytree(FORMAT_4 / "images", "images")
+    shutil.copy(FORMAT_4 / "weights.safetensors", tmp_path)
+    shutil.copytree(FORMAT_6 / "store", "store")
+    then = pd.read_csv(FORMAT_6 / "sweep/summary.csv")
+    report = program("task=report", f"report.runs={FORMAT_6 / 'sweep'}", "logger=none", folder="report")
+    assert_same_figures(pd.read_csv(report.folder / "summary.csv"), then)
+    typed = json.loads((FORMAT_6 / "sweep/sweep.json").read_text())["jobs"][0]["arguments"]
+    again = program("-m", *(one.replace("defense=none", "defense=none,fns") for one in typed), "aware=false")
+    assert stored_fits(tmp_path) == stored_fits(FORMAT_6)
+    assert_same_figures(pd.read_csv(again.folder / "summary.csv"), then)
+    model = timm.create_model("test_resnet", num_classes=3)
+    model.load_state_dict(load_file("weights.safetensors"))
+    assert patchsweep.load_defense(FORMAT_6 / "sweep/1/defense.safetensors", model).value == 1.4
 
 
 def stored_fits(root):

@@ -174,11 +174,11 @@ class PatchBank(LightningModule):
     def training_step(self, batch: Batch) -> Tensor:
         with seeded(self.seed % 2**32 + self.global_step, self.device) if self.stand_in else nullcontext():
             patched, losses = self.patched_and_losses(batch)
-            if self.stand_in and self.stand_in.alarm:
+            if self.stand_in and self.stand_in.penalty:
                 with torch.autocast(self.device.type, enabled=False):
-                    alarms = self.stand_in.alarm(patched, self.clean_images)
-                self.record(alarm=(alarms := alarms.view(len(self.specs), -1).mean(dim=1)))
-                losses = losses + self.stand_in.alarm_weight * alarms
+                    penalties = self.stand_in.penalty(patched, self.clean_images)
+                self.record(penalty=(penalties := penalties.view(len(self.specs), -1).mean(dim=1)))
+                losses = losses + self.stand_in.penalty_weight * penalties
         patched.register_hook(self._note_gradient)
         if penalty := self.objective.penalty:
             with torch.autocast(self.device.type, enabled=False):

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from patchsweep.attacks.descent import Descender, Descent
+from patchsweep.attacks.descent import Descent, WhiteBoxAttack
 from patchsweep.attacks.image_patches import ImagePatches, patch_tensors
 from patchsweep.attacks.objective import Objective
+from patchsweep.attacks.places import Places, Survey
 from patchsweep.attacks.random_search import RandomSearch
 from patchsweep.attacks.search import Search
 from patchsweep.attacks.stand_in import STAND_IN_VERSION, Model, stand_ins_of
@@ -21,7 +22,7 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.clean import clean_predictions
 
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
-METHOD_VERSION = 1
+METHOD_VERSION = 2
 Stage = Descent | RandomSearch
 
 
@@ -63,19 +64,20 @@ class Cascade(ImagePatches):
         stand_ins = stand_ins_of(self.model, self.threat) if any(isinstance(s, Descent) for s in self.stages) else []
         is_free = self.region.at_peak(torch.zeros(victim.image_size)) is not None
         chooses = is_free and any(isinstance(stage, Descent) and stage.place == "salient" for stage in self.stages)
-        descenders = [Descender(search, one, runtime.trainer, self.objective.loss, chooses) for one in stand_ins]
+        survey = Survey(search, runtime.trainer, chooses)
+        attacks = [WhiteBoxAttack(Places(survey, one), self.objective.loss) for one in stand_ins]
 
         def waiting() -> list[int]:
             # A certified image gets the first stage alone, as a check on its certificate.
-            return [row for row in search.survivors() if not any(one.is_safe(row) for one in descenders)]
+            return [row for row in search.survivors() if not any(one.places.is_safe(row) for one in attacks)]
 
         by_search: set[int] = set()
         with runtime.trainer.fitting(batch_shrinks=True):
             for stage in self.stages:
                 if isinstance(stage, Descent):
-                    for descender in descenders:
+                    for attack in attacks:
                         if rows := waiting():
-                            descender.run(stage, rows)
+                            attack.run(stage, rows)
                 elif rows := waiting():
                     stage.run(search, rows, runtime.trainer)
                     by_search = set(filter(search.is_defeated, rows))

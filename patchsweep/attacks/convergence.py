@@ -20,6 +20,8 @@ from patchsweep.transforms.patch import Patch
 log = logging.getLogger(__name__)
 # The training loss still falls if a doubling of the steps takes this share off it. Fewer steps cannot tell.
 LEAST_FALL, FEWEST_STEPS = 0.05, 100
+# Fewer images judge a patch behind a defense, so it takes this many doublings without a gain to rule out chance.
+AWARE_PATIENCE = 2
 UNAWARE = "the unaware patch"
 
 
@@ -46,10 +48,10 @@ class _Fit:
 
     @property
     def is_rising(self) -> bool:
-        *earlier, last = self.successes
-        if last > 1 - LEAST_GAIN:
+        if (last := self.successes[-1]) > 1 - LEAST_GAIN:
             return False
-        if not earlier or self.was_cut_short or last - max(earlier) >= LEAST_GAIN:
+        gains = [now - max(self.successes[:n], default=-1) for n, now in enumerate(self.successes)]
+        if self.was_cut_short or max(gains[-AWARE_PATIENCE if self.stand_in else -1 :]) >= LEAST_GAIN:
             return True
         return last < NEAR_ZERO and loss_falls(self.history.loss)
 

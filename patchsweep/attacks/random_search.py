@@ -22,8 +22,20 @@ FLAT_QUERIES = 20
 @dataclass(frozen=True)
 class RandomSearch:
     queries: int
+    # Where the search does better than the earlier stages, the gradient misleads, and one this long follows.
+    further: int = 0
 
     def run(self, search: Search, rows: Rows, trainer: TrainerSettings) -> None:
+        if not self.further:
+            self._lowest_margins(search, rows, trainer)
+            return
+        earlier, _ = _query(search, search.best[rows], rows, trainer)
+        lowest = self._lowest_margins(search, rows, trainer)
+        ahead = [row for row, margin in zip(rows, earlier, strict=True) if lowest[row] < margin]
+        if rows := [row for row in ahead if not search.is_defeated(row)]:
+            RandomSearch(self.further).run(search, rows, trainer)
+
+    def _lowest_margins(self, search: Search, rows: Rows, trainer: TrainerSettings) -> dict[int, float]:
         """Change one thing a query, the place or the colour of a square, and keep it unless the margin rises."""
         kept = {row: _Candidate.first(search.masks[row, 0].cpu(), search.streams[row]) for row in rows}
         lowest, backoff = dict.fromkeys(rows, math.inf), Backoff(self.queries, search.model.is_costly)
@@ -31,11 +43,7 @@ class RandomSearch:
         for query in range(self.queries):
             proposed = [self._changed(kept[row], search, row, query) if query else kept[row] for row in rows]
             attacked = torch.stack([one.on(search.images[row]) for one, row in zip(proposed, rows, strict=True)])
-            with search.counting(rows), torch.no_grad(), trainer.autocast():
-                outputs = search.model.differentiable(attacked.clone())
-            margins, fooled = search.loss("margin", outputs, rows).tolist(), search.seems_defeated(outputs, rows)
-            if not all(map(math.isfinite, margins)):
-                raise FloatingPointError("The victim's outputs on an image are not finite.")
+            margins, fooled = _query(search, attacked, rows, trainer)
             for n, row in enumerate(rows):
                 if query == 1 + FLAT_QUERIES and row not in varied:
                     search.flat.add(row)
@@ -48,7 +56,8 @@ class RandomSearch:
                 if is_kept or judged:
                     search.offer(row, attacked[n], proposed[n].mask.to(attacked.device), margins[n], judged=judged)
             if not (rows := [row for row in rows if not search.is_defeated(row)]):
-                return
+                break
+        return lowest
 
     def _changed(self, kept: "_Candidate", search: Search, row: int, query: int) -> "_Candidate":
         random, progress = search.streams[row], query / self.queries
@@ -58,6 +67,15 @@ class RandomSearch:
                 return _Candidate(mask, mask.nonzero().numpy(), kept.colours)
         area = FIRST_AREA / 2 ** bisect.bisect_left(HALVINGS, progress) * len(kept.pixels)
         return kept.recoloured(max(1, round(math.sqrt(area))), random)
+
+
+def _query(search: Search, images: Tensor, rows: Rows, trainer: TrainerSettings) -> tuple[list[float], list[bool]]:
+    """Return the margins, and which images seem defeated."""
+    with search.counting(rows), torch.no_grad(), trainer.autocast():
+        outputs = search.model.differentiable(images.clone())
+    if not all(map(math.isfinite, margins := search.loss("margin", outputs, rows).tolist())):
+        raise FloatingPointError("The victim's outputs on an image are not finite.")
+    return margins, search.seems_defeated(outputs, rows)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The state of a search for one patch an image: who has been defeated, by what, and at what price."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from patchsweep.attacks.stand_in import Model
-from patchsweep.runtime.devices import float32_arithmetic
+from patchsweep.runtime.devices import float32_arithmetic, seeded
 from patchsweep.tasks.base import Region, SearchLoss
 
 # Positions in the batch of a search.
@@ -31,14 +31,14 @@ class Search:
         self.images, self.clean, self.streams = images, clean, streams
         self.best = images.clone()
         self.masks = self.random_masks(list(range(len(images))))  # (N, 1, H, W), as for `best`.
-        # A candidate ranks by the judges that it has defeated, and then by its margin.
+        # A candidate ranks by the predictors that it has defeated, and then by its margin.
         self.ranks = [(-1, -np.inf)] * len(images)
         self.passes = np.zeros(len(images))
         self.flat: set[int] = set()  # The rows whose margin no query of a black-box search has changed.
-        self._judges = model.judges()
+        self._predictors = model.predictors()
 
     def is_defeated(self, row: int) -> bool:
-        return self.ranks[row][0] == len(self._judges)
+        return self.ranks[row][0] == len(self._predictors)
 
     def survivors(self) -> Rows:
         return [row for row in range(len(self.images)) if not self.is_defeated(row)]
@@ -59,6 +59,10 @@ class Search:
             predictions = self.victim.decode(outputs)
         return list(map(self.victim.task.is_defeated, predictions, self.region.truth([self.clean[r] for r in rows])))
 
+    def seeded(self, row: int) -> AbstractContextManager:
+        """Give a random defense a fresh draw."""
+        return seeded(int(self.streams[row].integers(2**32)), self.images.device)
+
     @contextmanager
     def counting(self, rows: Rows) -> Iterator[None]:
         """Share out among these rows the images that the victim sees."""
@@ -74,8 +78,8 @@ class Search:
         wins, [truth] = 0, self.region.truth([self.clean[row]])
         if judged:
             with self.counting([row]), torch.no_grad(), float32_arithmetic():
-                for judge in self._judges:
-                    if not self.victim.task.is_defeated(judge(attacked[None].clone())[0], truth):
+                for predict in self._predictors:
+                    if not self.victim.task.is_defeated(predict(attacked[None].clone())[0], truth):
                         break
                     wins += 1
         if (wins, -margin) > self.ranks[row]:

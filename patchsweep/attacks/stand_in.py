@@ -13,8 +13,6 @@ from patchsweep.victims.base import Victim
 
 # Raise this with any change to a shipped stand-in, so that the old aware attacks are not reused.
 STAND_IN_VERSION = 2
-# Maps attacked images and their clean originals to (N,) values: 0 well clear of a defense's alarm, and about 1 at it.
-Alarm = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,8 +24,9 @@ class StandIn:
 
     name: str
     differentiable: Callable[[Tensor], Any]  # From images to the victim's raw outputs.
-    alarm: Alarm | None = None  # The attack lowers this too.
-    alarm_weight: float = 1  # Its weight beside the loss of a universal patch.
+    # The attack lowers this too. It maps attacked and clean images to (N,) values: 0 is safe, and about 1 is detected.
+    penalty: Callable[[Tensor, Tensor], Tensor] | None = None
+    penalty_weight: float = 1  # Its weight beside the loss of a universal patch.
     # Maps learned (N, 3, H, W) values in [0, 1] to colours that pass the defense.
     colours: Callable[[Tensor], Tensor] | None = None
     draws: int = 1  # An attack on one image averages its gradient over this many passes.
@@ -55,7 +54,7 @@ class Model(Protocol):
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]: ...
 
-    def judges(self) -> list[Callable[[Tensor], Predictions]]:
+    def predictors(self) -> list[Callable[[Tensor], Predictions]]:
         """Return the predictors that an attack on one image has to defeat, none of which shares a test's luck."""
 
     def without_defense(self) -> "Model":

@@ -23,17 +23,20 @@ from patchsweep.victims.base import Victim
 # Published figures name a version, so its stages never change. The cheap ones come first.
 VERSIONS: dict[int, tuple[Stage, ...]] = {
     1: (
-        *[Descent(12, "margin", "salient")] * 5,
+        *[Descent(12, "margin", "salient")] * 2,
+        *[Descent(16, "margin", "best", resumes=True, probes=12)] * 2,
         Descent(40, "margin", "salient", attention=True),
-        Descent(60, "margin", "best"),
-        *[Descent(20, "log_odds", "salient")] * 3,
-        Descent(60, 1, "best"),
-        *[Descent(20, "margin", "random")] * 3,
-        Descent(60, 2, "best"),
-        Descent(60, 3, "best"),
+        Descent(12, "margin", "salient"),
+        Descent(24, "margin", "best", resumes=True, probes=24),
+        Descent(40, "margin", "best", resumes=True),
+        *[Descent(40, "margin", "best", resumes=True, probes=48)] * 2,
+        Descent(40, "log_odds", "salient"),
+        *[Descent(60, rank, "best") for rank in (1, 2)],
+        *[Descent(20, "margin", "random")] * 2,
         Descent(100, "margin", "best", attention=True),
+        Descent(100, "margin", "best", resumes=True, probes=96),
         Descent(200, "margin", "best", resumes=True),
-        RandomSearch(500),
+        RandomSearch(300, further=2000),
     )
 }
 # The steps of the per-image attack that a defense is tuned against.

@@ -18,9 +18,9 @@ from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.example import Example, check_batch, load_batch
 from patchsweep.data.splits import Splits, known_images, training_record
 from patchsweep.defenses.stand_ins import (
-    change_alarm,
-    contrast_alarm,
-    smoothness_alarm,
+    change_penalty,
+    contrast_penalty,
+    smoothness_penalty,
     through_victim_calls,
     victim_inputs,
 )
@@ -225,7 +225,7 @@ class DefendedModel:
         """Return what an aware attack tries. These need nothing but `purify`, or else `predict`."""
         if type(self).purify is not DefendedModel.purify:
             # Where a mask covers the patch, a straight-through gradient has no effect to learn from.
-            unchanged = StandIn("unchanged input", self.victim, partial(change_alarm, self.purify))
+            unchanged = StandIn("unchanged input", self.victim, partial(change_penalty, self.purify))
             found = [StandIn("straight through", self.differentiable), unchanged]
         elif type(self).differentiable is not DefendedModel.differentiable:
             found = [StandIn("own gradient", self.differentiable)]
@@ -234,11 +234,11 @@ class DefendedModel:
         # These know nothing of the defense, and pass many that look for a patch.
         return [
             *found,
-            StandIn("smooth", self.victim, smoothness_alarm, 0.3),
-            StandIn("muted", self.victim, contrast_alarm),
+            StandIn("smooth", self.victim, smoothness_penalty, 0.3),
+            StandIn("muted", self.victim, contrast_penalty),
         ]
 
-    def judges(self) -> list[Callable[[Tensor], Predictions]]:
+    def predictors(self) -> list[Callable[[Tensor], Predictions]]:
         return [self.predict] * (DRAWS if self.is_random else 1)
 
     @cached_property

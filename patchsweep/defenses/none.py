@@ -42,7 +42,7 @@ class Undefended(DefendedModel):
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
         return [StandIn("none", self.victim)]
 
-    def judges(self) -> list[Callable[[Tensor], Predictions]]:
+    def predictors(self) -> list[Callable[[Tensor], Predictions]]:
         return [self.victim.predict]
 
     def without_defense(self) -> Self:

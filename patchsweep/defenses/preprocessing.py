@@ -84,7 +84,7 @@ class _InputModel(DefendedModel):
             found.insert(0, StandIn("exact gradient", lambda images: self.victim(self._tracked(images))))
         return [replace(one, draws=DRAWS if self.is_random else 1) for one in found]
 
-    def judges(self) -> list[Callable[[Tensor], Predictions]]:
+    def predictors(self) -> list[Callable[[Tensor], Predictions]]:
         return [self._drawing(1 + number).predict for number in range(DRAWS if self.is_random else 1)]
 
     def _drawing(self, draw: int | None) -> Self:

@@ -12,12 +12,12 @@ from patchsweep.errors import InputError
 from patchsweep.runtime.devices import float32_arithmetic
 from patchsweep.victims.base import Victim
 
-# A defense that changes a patch's values by this much on average has raised its alarm.
-CHANGE_AT_ALARM = 0.05
+# Each scale gives a penalty of 1. A defense that changes a patch's values this much on average has found it.
+CHANGE_SCALE = 0.05
 # About the spread of grey, and the fine detail that JPEG loses, of a photograph's busy parts.
-SPREAD_AT_ALARM, DETAIL_AT_ALARM, WINDOW = 0.05, 0.05, 9
-# A muted patch stays this close to mid-grey, and a mean excess of the second figure counts as an alarm.
-MUTED, EXCESS_AT_ALARM = 0.3, 0.01
+SPREAD_SCALE, DETAIL_SCALE, WINDOW = 0.05, 0.05, 9
+# A muted patch stays this close to mid-grey, and the scale is that of its mean excess.
+MUTED, EXCESS_SCALE = 0.3, 0.01
 # OpenCV's weights of red, green and blue in a grey level.
 LUMA = (0.299, 0.587, 0.114)
 
@@ -31,11 +31,11 @@ def mean_over(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights).sum(dim=(1, 2, 3)) / weights.expand_as(values).sum(dim=(1, 2, 3)).clamp(min=1)
 
 
-def change_alarm(purify: Callable[[Tensor], Tensor], attacked: Tensor, clean: Tensor) -> Tensor:
+def change_penalty(purify: Callable[[Tensor], Tensor], attacked: Tensor, clean: Tensor) -> Tensor:
     """Measure how far the defense moves the patch. Lowering that leads to a patch that it leaves alone."""
     with torch.no_grad(), float32_arithmetic():
         purified = purify(attacked.detach().clone())
-    return mean_over((attacked - purified).abs(), patched_pixels(attacked, clean)) / CHANGE_AT_ALARM
+    return mean_over((attacked - purified).abs(), patched_pixels(attacked, clean)) / CHANGE_SCALE
 
 
 def grey_spread(attacked: Tensor, clean: Tensor, window: int) -> Tensor:
@@ -63,15 +63,15 @@ def constant_grey(victim: Victim, levels: int) -> StandIn:
     return StandIn("constant grey", victim, colours=colours)
 
 
-def smoothness_alarm(attacked: Tensor, clean: Tensor) -> Tensor:
+def smoothness_penalty(attacked: Tensor, clean: Tensor) -> Tensor:
     """Measure the entropy of grey and the fine detail, by which most detectors know a patch."""
     detail = (attacked - functional.avg_pool2d(attacked, 3, 1, 1, count_include_pad=False)).abs()
-    detail = mean_over(detail, patched_pixels(attacked, clean)) / DETAIL_AT_ALARM
-    return (grey_spread(attacked, clean, WINDOW) / SPREAD_AT_ALARM + detail) / 2
+    detail = mean_over(detail, patched_pixels(attacked, clean)) / DETAIL_SCALE
+    return (grey_spread(attacked, clean, WINDOW) / SPREAD_SCALE + detail) / 2
 
 
-def contrast_alarm(attacked: Tensor, clean: Tensor) -> Tensor:
-    return mean_over(((attacked - 0.5).abs() - MUTED).relu(), patched_pixels(attacked, clean)) / EXCESS_AT_ALARM
+def contrast_penalty(attacked: Tensor, clean: Tensor) -> Tensor:
+    return mean_over(((attacked - 0.5).abs() - MUTED).relu(), patched_pixels(attacked, clean)) / EXCESS_SCALE
 
 
 def through_victim_calls(victim: Victim, predict: Callable[[Tensor], object], images: Tensor) -> Any:

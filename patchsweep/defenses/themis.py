@@ -101,9 +101,9 @@ class ThemisModel(DefendedModel):
         return [self._combined(own, [occluded[window] for window in windows]) for windows in chosen]
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
-        return [StandIn("sparse features", self.victim, self._alarm)]
+        return [StandIn("sparse features", self.victim, self._penalty)]
 
-    def _alarm(self, attacked: Tensor, clean: Tensor) -> Tensor:
+    def _penalty(self, attacked: Tensor, clean: Tensor) -> Tensor:
         """Measure the densest window. One high peak also makes the other cells unimportant."""
         maps = self.extractor.tracked_maps(attacked)[:, None]
         relative = maps / maps.amax(dim=(2, 3), keepdim=True).clamp(min=1e-12)

@@ -19,7 +19,7 @@ from patchsweep.runtime.hashing import digest
 # The settings that leave a job's images, model and threat as they are.
 COMPARED = ("victim", "data", "scenario", "location", "target", "defense", "aware")
 EFFORT_KEYS = {"attack.steps": "steps", "attack.max_steps": "steps", "attack.queries": "steps", "attack.size": "size"}
-PER_IMAGE, WHITE_BOX = ("per_image", "worst_case", "black_box"), ("per_image", "worst_case")
+WHITE_BOX = ("per_image", "worst_case")
 
 
 class Check(NamedTuple):
@@ -108,7 +108,7 @@ def _between(job: Job, other: Job) -> Iterator[Check]:
     elif len(differing) == 1 and (what := EFFORT_KEYS.get(key := differing.pop())):
         # A universal patch's size is its resolution.
         is_larger = isinstance(ours[key], int) and isinstance(theirs[key], int) and ours[key] > theirs[key]
-        if is_larger and (what == "steps" or job.attack in PER_IMAGE):
+        if is_larger and (what == "steps" or not job.description.get("attack", {"is_universal": True})["is_universal"]):
             yield from _at_least(
                 job,
                 f"success does not clearly fall with {what}",

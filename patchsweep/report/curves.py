@@ -76,12 +76,14 @@ def training_curves(sweep: Sweep) -> Iterator[Drawing]:
         figure = new_figure(2.6)
         axes = figure.subplots()
         for (job, history), colour in zip(page, COLOURS, strict=False):
-            loss = history[history.patch == "trained"].groupby("step").loss.mean()
-            axes.plot(running_mean(loss), color=colour, label=sweep.labels[job])
-        axes.set(xlabel="Step", ylabel="Cross-entropy", ylim=(0, None))
+            for kind, rows in history.groupby("patch", sort=False):
+                style: dict[str, Any] = {"label": sweep.labels[job]} if kind == "trained" else {"linestyle": "--"}
+                axes.plot(running_mean(rows.groupby("step").loss.mean()), color=colour, **style)
+        axes.set(xlabel="Step", ylabel="Loss", ylim=(0, None))
         figure.suptitle("Training loss (running mean over 5% of the steps)")
-        _legend(axes, sweep.heading, list(axes.lines))
-        yield Drawing(name, "The unaware patches' loss. With attack.steps=auto, it jumps as each round starts.", figure)
+        _legend(axes, sweep.heading, [line for line in axes.lines if line.get_linestyle() == "-"])
+        caption = "The patches' loss, dashed for aware ones. With attack.steps=auto, it jumps as each round starts."
+        yield Drawing(name, caption, figure)
 
 
 def _legend(axes: Axes, title: str, lines: list[Line2D]) -> None:

@@ -69,19 +69,21 @@ class NutNetModel(MaskingModel):
         return [joined(fine & (coarse > value), image.shape[1:])[0] for value in values]
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
-        return [StandIn("low reconstruction error", self.victim, self._alarm, alarm_weight=0.5)]
+        return [StandIn("low reconstruction error", self.victim, self._penalty, penalty_weight=0.5)]
 
     def _errors(self, image: Tensor) -> Tensor:
         blocks = split(2 * image - 1, self.defense.block)
         return self.network(blocks.flatten(0, 1)).view(blocks.shape) - blocks
 
-    def _alarm(self, attacked: Tensor, clean: Tensor) -> Tensor:
-        alarms = []
+    def _penalty(self, attacked: Tensor, clean: Tensor) -> Tensor:
+        penalties = []
         for image, inside in zip(attacked.cpu(), patched_pixels(attacked, clean).cpu(), strict=True):
             shares = self._errors(image).square().mean(dim=(2, 3, 4)) / max(self.value, 1e-3)
             cover = split(inside, self.defense.block).mean(dim=(2, 3, 4))
-            alarms.append(((shares - SAFE_SHARE).relu() * cover).sum() / cover.sum().clamp(min=1e-6) / (1 - SAFE_SHARE))
-        return torch.stack(alarms).to(attacked.device)
+            penalties.append(
+                ((shares - SAFE_SHARE).relu() * cover).sum() / cover.sum().clamp(min=1e-6) / (1 - SAFE_SHARE)
+            )
+        return torch.stack(penalties).to(attacked.device)
 
     def filled(self, image: Tensor, mask: Tensor) -> Tensor:
         return torch.where(mask, 0.5, image)

@@ -18,7 +18,7 @@ from patchsweep.defenses.base import (
 from patchsweep.defenses.masking import MaskingModel
 from patchsweep.defenses.pad.heat import cleaned, heat_map, hottest
 from patchsweep.defenses.pad.segmenter import load_sam, segments
-from patchsweep.defenses.stand_ins import constant_grey, smoothness_alarm
+from patchsweep.defenses.stand_ins import constant_grey, smoothness_penalty
 from patchsweep.runtime.devices import float32_arithmetic
 from patchsweep.runtime.hashing import digest
 from patchsweep.runtime.settings import Runtime
@@ -68,7 +68,7 @@ class PadModel(MaskingModel):
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
         """Half of the heat comes from grey levels, so a patch with few of them is cooler than a photograph's detail."""
-        return [constant_grey(self.victim, AWARE_LEVELS), StandIn("smooth", self.victim, smoothness_alarm, 0.3)]
+        return [constant_grey(self.victim, AWARE_LEVELS), StandIn("smooth", self.victim, smoothness_penalty, 0.3)]
 
     @cached_property
     def fit_fingerprint(self) -> str:

@@ -75,7 +75,7 @@ class SaliuitlModel(DefendedModel):
         return DetectorSurrogate(self.extractor, self.detector, self.threshold)
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
-        return [StandIn("low detector score", self.victim, self.surrogate().alarm)]
+        return [StandIn("low detector score", self.victim, self.surrogate().penalty)]
 
     def stages(self, image: Tensor) -> dict[str, Tensor]:
         output, maps = self.run(image[None]), self.extractor.maps(image[None]).cpu()

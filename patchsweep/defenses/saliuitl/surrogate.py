@@ -56,7 +56,7 @@ class DetectorSurrogate:
         logits, pull = self._logits_and_pull(images)
         return (logits.sigmoid() + pull).to(images)
 
-    def alarm(self, attacked: Tensor, clean: Tensor) -> Tensor:
+    def penalty(self, attacked: Tensor, clean: Tensor) -> Tensor:
         """Return the score on a scale where the threshold is 1."""
         logits, pull = self._logits_and_pull(attacked)
         return (2 * (logits - self.limit).sigmoid() + pull).to(attacked)
