@@ -68,7 +68,7 @@ class WhiteBoxAttack:
                 return
 
     def _start(self, rows: Rows) -> Tensor:
-        """A patch starts as noise, or, if there is a penalty, as the faintly disturbed image, which has next to none."""
+        """A patch starts as noise, or under a penalty as the faintly disturbed image, which has next to none."""
         images, spread = self.search.images[rows], 0.05 if self.stand_in.penalty else 1
         noise = [torch.from_numpy(self.search.streams[row].uniform(-spread, spread, images.shape[1:])) for row in rows]
         return in_8_bits(images + torch.stack(noise).to(images))
