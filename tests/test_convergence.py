@@ -10,6 +10,7 @@ import torch
 from patchsweep.attacks.bank import PatchBank
 from patchsweep.attacks.convergence import loss_falls
 from patchsweep.attacks.eot import OptimisedPatch
+from patchsweep.attacks.stand_in import is_defended
 from patchsweep.attacks.translucent import TranslucentAttack
 from patchsweep.attacks.validation import Validation
 from patchsweep.tasks.classification import miss_loss
@@ -44,6 +45,15 @@ def test_a_fit_doubles_until_validation_stops_rising(auto, monkeypatch, successe
     [fitted] = patches_of(auto("target.classes=0"))
     assert fitted.history.step.tolist() == list(range(1, steps + 1))
     assert (fitted.effort.converged, fitted.effort.passes) == (converged, 2 * steps + 10 * len(successes))
+
+
+@pytest.mark.parametrize(("successes", "steps"), [([0.5, 0.51, 0.52], 16), ([0.5, 0.51, 0.6, 0.6], 32)])
+def test_a_fit_behind_a_defense_outlasts_one_round_without_a_gain(auto, monkeypatch, successes, steps):
+    waiting, job = iter([*successes, 0]), auto("target.classes=0", "defense=fns", "defense.limit=0.8")
+    monkeypatch.setattr(Validation, "success", lambda self, *_: (next(waiting) if is_defended(self.model) else 1, 10))
+    attack = job.attack.validated_on(job.splits.validation)
+    [fitted] = attack.patches(job.fit_defense(), job.threat, job.targets, job.splits.train, job.runtime)
+    assert (len(fitted.history), fitted.effort.converged) == (steps, steps == 16)
 
 
 def test_a_round_that_the_cap_cuts_short_shows_no_plateau(auto, monkeypatch):

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import patchsweep
+from patchsweep.attacks.descent import Descent
 from patchsweep.attacks.universal import UniversalAttack, UniversalPatch
+from patchsweep.attacks.worst_case import VERSIONS
 from patchsweep.defenses.base import DefendedModel, Defense
 from patchsweep.transforms.patch import Patch
 from tests.planted import SETTINGS, Planted, Rounded, evaluate, images, value
@@ -32,8 +34,10 @@ def test_an_untargeted_patch_finds_it_and_can_be_used_again(tmp_path):
 def test_the_cascade_reports_nothing_where_nothing_is_planted():
     result = evaluate(Planted(needed=1.2), "worst_case", test__images=1)
     assert value(result, "robust_accuracy", "worst") == 1
-    # Five looks at the clean image, every stage but those for transformers, and the search.
-    assert value(result, "attack_passes") == 5 + 620 + 500
+    # It took every step but those for transformers, and the short search.
+    steps = sum(stage.steps for stage in VERSIONS[1][:-1] if not stage.attention)
+    probes = sum(stage.probes for stage in VERSIONS[1][:-1])
+    assert steps + 300 < value(result, "attack_passes") <= steps + probes + 310
     assert "no evidence of safety" in repr(result)
 
 
@@ -126,6 +130,27 @@ def test_scores_and_gradients_that_hide_a_weakness_are_named():
     blind = evaluate(Labels(), "black_box", attack__queries=40, test__images=2)
     assert value(blind, "converged") == 0 and "the search was blind" in repr(blind)
     assert "gradient is misleading" in repr(evaluate(Misleading(0.6), "worst_case", test__images=1))
+
+
+def test_a_search_that_beats_the_gradient_goes_on_for_longer():
+    # No patch wins here, so only the margins can show that the gradient misleads.
+    assert value(evaluate(Misleading(1.2), "worst_case", test__images=1), "attack_passes") > 3000
+
+
+def test_a_fitted_patch_is_moved_to_a_place_that_the_gradient_hides(monkeypatch):
+    class Cornered(Planted):
+        """A patch needs the bonus for covering one corner, and that bonus has no gradient."""
+
+        def forward(self, images):
+            covered = (images[:, :, -6:, -6:].detach() - 0.5).abs().mean(dim=(1, 2, 3))
+            return super().forward(images) + torch.tensor([0.0, 40, 0]) * covered[:, None]
+
+    rates = []
+    for probes in (0, 200):
+        stages = (Descent(30, "margin", "salient"), Descent(10, "margin", "best", resumes=True, probes=probes))
+        monkeypatch.setitem(VERSIONS, 1, stages)
+        rates.append(value(evaluate(Cornered(1.15), "worst_case"), "success_rate"))
+    assert rates[0] <= 1 / 6 and rates[1] >= 5 / 6
 
 
 @pytest.mark.figures

@@ -1,5 +1,8 @@
 """The parts of the per-image searches, and what the records and the report make of several attacks."""
 
+import itertools
+
+import cv2
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
@@ -12,10 +15,12 @@ from hypothesis import strategies as st
 
 import patchsweep
 from patchsweep.attacks.attention import Attention
+from patchsweep.attacks.places import salient_shifts
 from patchsweep.attacks.worst_case import VERSIONS
 from patchsweep.commands.evaluate import checked
 from patchsweep.data.example import load_batch
 from patchsweep.defenses.patchcleanser import PatchCleanserModel
+from patchsweep.defenses.stand_ins import constant_grey
 from patchsweep.metrics.records import CELL
 from patchsweep.runtime.hashing import digest
 from patchsweep.tasks.classification import RandomRegion
@@ -27,7 +32,7 @@ SCENARIOS = st.sampled_from(["single", "triangle", "double", "quadruple"])
 
 
 def test_a_published_version_keeps_its_stages():
-    assert digest([vars(stage) for stage in VERSIONS[1]])[:12] == "47843ac1df98"
+    assert digest([vars(stage) for stage in VERSIONS[1]])[:12] == "3a1f3061c6c7"
 
 
 @given(SCENARIOS, st.integers(2, 9), st.floats(0, 1), st.integers(0, 99))
@@ -47,6 +52,30 @@ def test_the_chosen_place_covers_the_most_heat(side, seed):
         heat[top : top + side, left : left + side].sum() for top in range(10 - side) for left in range(13 - side)
     )
     assert heat[RandomRegion("single", side).at_peak(heat)].sum() == pytest.approx(most)
+
+
+@given(SCENARIOS, st.integers(2, 9), st.integers(0, 99))
+def test_a_patch_is_probed_whole_strides_away_at_the_hottest_untried_places(scenario, side, seed):
+    random, size, stride = np.random.default_rng(seed), (28, 36), 2
+    mask, heat = RandomRegion(scenario, side).mask(None, size, random), torch.from_numpy(random.random(size))
+    tried = mask | (torch.arange(size[1]) < 12)
+    sums = {}
+    for shift in itertools.product(range(-28, 28, stride), range(-36, 36, stride)):
+        pixels = mask.nonzero() + torch.tensor(shift)
+        if ((pixels >= 0) & (pixels < torch.tensor(size))).all() and not tried[*pixels.T].all():
+            sums[shift] = (heat * ~tried)[*pixels.T].sum().item()
+    found = [sums[shift] for shift in salient_shifts(heat, mask, tried, 5)]
+    assert found == pytest.approx(sorted(sums.values(), reverse=True)[:5])
+
+
+@pytest.mark.parametrize("levels", [4, 24])
+def test_a_patch_of_constant_grey_has_few_grey_levels_and_strong_colours(levels):
+    values = torch.rand(1, 3, 40, 40, generator=torch.Generator().manual_seed(0)).mul(2).sub(0.5).clamp(0, 1)
+    colours = constant_grey(None, levels).colours(values)[0].permute(1, 2, 0)
+    assert 0 <= colours.min() <= 0.01 and 0.99 <= colours.max() <= 1
+    grey = cv2.cvtColor((255 * colours).round().byte().numpy(), cv2.COLOR_RGB2GRAY)
+    # Rounding the colours to 8 bits can add a level at each end.
+    assert levels - 1 <= np.ptp(grey) <= levels + 1
 
 
 @pytest.mark.parametrize("kind", ["fused", "softmax", "torchvision"])

@@ -41,7 +41,7 @@ VERSIONS: dict[int, tuple[Stage, ...]] = {
 }
 # The steps of the per-image attack that a defense is tuned against.
 TUNING_STEPS = 30
-# A short search that defeats more than this share of the images after the white-box stages shows a masked gradient.
+# A search that defeats more than this share of the images after the white-box stages shows a masked gradient.
 MOST_BY_SEARCH = 0.1
 
 
@@ -75,7 +75,7 @@ class WorstCaseAttack(ImageAttack):
             return []
         return [
             f"{count} of {len(examples)} images withstood every white-box stage and fell to the black-box search, so "
-            "the gradient is misleading, and the figures flatter the model. Run attack=black_box too."
+            "the gradient is misleading. The other images may fall to attack=black_box with more attack.queries."
         ]
 
     def describe(self) -> str:
