@@ -141,6 +141,7 @@ def test_a_random_defense_gives_the_same_figures_in_any_batch(tiny_model, tiny_i
         (lambda x: x / 255, "scale once"),
         (lambda x: x[0], r"shape \(3, 48, 48\)"),
         (lambda x: [*x[:-1], x[-1, :, :40]], "different sizes"),
+        (lambda x: x[:, :, :9], "9 × 48 px"),
         (lambda x: (x, torch.zeros(3)), "40 images and 3 labels"),
         (lambda x: (x, torch.eye(40)), "not a class index"),
         (lambda x: (x, [7] * 40), "lie outside"),

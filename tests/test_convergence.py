@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from patchsweep.attacks.bank import PatchBank
-from patchsweep.attacks.convergence import loss_falls
+from patchsweep.attacks.convergence import UNAWARE, loss_falls
 from patchsweep.attacks.eot import OptimisedPatch
 from patchsweep.attacks.stand_in import is_defended
 from patchsweep.attacks.translucent import TranslucentAttack
@@ -54,6 +54,21 @@ def test_a_fit_behind_a_defense_outlasts_one_round_without_a_gain(auto, monkeypa
     attack = job.attack.validated_on(job.splits.validation)
     [fitted] = attack.patches(job.fit_defense(), job.threat, job.targets, job.splits.train, job.runtime)
     assert (len(fitted.history), fitted.effort.converged) == (steps, steps == 16)
+
+
+@pytest.mark.parametrize(("unaware", "converged"), [(0.2, False), (0.97, True)])
+def test_a_stand_in_that_fails_leaves_a_bound_unless_the_defense_has_no_effect(auto, monkeypatch, unaware, converged):
+    def success(validation, patch, _):
+        if is_defended(validation.model):
+            return unaware * any(torch.equal(patch.pixels, one.pixels) for one in undefended), 10
+        undefended.append(patch)
+        return 1, 10
+
+    job, undefended = auto("target.classes=0", "defense=fns", "defense.limit=0.8"), []
+    monkeypatch.setattr(Validation, "success", success)
+    attack = job.attack.validated_on(job.splits.validation)
+    [fitted] = attack.patches(job.fit_defense(), job.threat, job.targets, job.splits.train, job.runtime)
+    assert (fitted.effort.stand_in, fitted.effort.converged) == (UNAWARE, converged)
 
 
 def test_a_round_that_the_cap_cuts_short_shows_no_plateau(auto, monkeypatch):

@@ -6,6 +6,7 @@ import torch
 
 import patchsweep
 from patchsweep.attacks.descent import Descent
+from patchsweep.attacks.stand_in import StandIn
 from patchsweep.attacks.universal import UniversalAttack, UniversalPatch
 from patchsweep.attacks.worst_case import VERSIONS
 from patchsweep.defenses.base import DefendedModel, Defense
@@ -92,6 +93,31 @@ def test_a_defense_that_leaves_the_solution_in_place_is_broken_with_no_help(atta
     assert value(result, "robust_accuracy", "aware") <= 1 / 6
     if defense not in (posterised, through_numpy):
         assert value(result, "robust_accuracy") >= 5 / 6
+
+
+class Rivals(Defense):
+    def wrap(self, victim, state):
+        return RivalsModel(self, victim, state)
+
+
+class RivalsModel(DefendedModel):
+    def predict_at(self, image, values):
+        return self.victim.predict(1 - image[None])
+
+    def stand_ins(self, threat):
+        """The first promises far lower margins, and its patches do nothing to the real defense."""
+        wrong = StandIn("wrong", lambda images: self.victim(images) + torch.tensor([0.0, 30, 0]))
+        return [wrong, StandIn("right", lambda images: self.victim(1 - images), contrast, colours=torch.square)]
+
+
+def contrast(attacked, clean):
+    return (attacked - clean).square().mean(dim=(1, 2, 3)) / 100
+
+
+def test_each_stand_in_goes_on_from_its_own_patch(monkeypatch):
+    resumed = Descent(2, "margin", "best", resumes=True)
+    monkeypatch.setitem(VERSIONS, 1, (Descent(1, "margin", "salient"), *[resumed] * 8))
+    assert value(evaluate(Planted(), "worst_case", Rivals()), "robust_accuracy", "aware") <= 1 / 3
 
 
 def coin(images):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import patchsweep
 from patchsweep.attacks.attention import Attention
 from patchsweep.attacks.places import salient_shifts
+from patchsweep.attacks.search import Search
 from patchsweep.attacks.worst_case import VERSIONS
 from patchsweep.commands.evaluate import checked
 from patchsweep.data.example import load_batch
@@ -175,6 +176,20 @@ def test_a_detector_is_attacked_behind_a_defense(detect, attack):
     )
     assert outcome.code == 0
     assert pd.read_csv(outcome.folder / "leaderboard.csv").set_index("defense").attacker["objectseeker"] == "aware"
+
+
+def test_short_of_a_defeat_the_patch_that_hid_the_most_boxes_is_kept(colour_overrides):
+    job = checked(composed(*colour_overrides, "scenario=multi_object"))
+    images = load_batch([next(e for e in job.splits.test if "two" in e.name)], job.victim.preprocessing)
+    [clean] = job.victim.predict(images)
+    region = job.victim.task.region(job.threat, job.victim.image_size, None, None, "")
+    search = Search(job.undefended, region, images, [clean], [np.random.default_rng(0)])
+    left, top, right, bottom = clean[0, :4].int().tolist()
+    one_hidden = images[0].clone()
+    one_hidden[:, max(0, top - 4) : bottom + 4, max(0, left - 4) : right + 4] = 0
+    search.offer(0, one_hidden, search.masks[0], margin=5, judged=True)
+    search.offer(0, images[0], search.masks[0], margin=-5, judged=True)
+    assert torch.equal(search.best[0], one_hidden) and not search.is_defeated(0)
 
 
 def inverted(images):

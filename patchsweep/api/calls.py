@@ -37,7 +37,7 @@ from patchsweep.schema import Schema, qualified_name
 from patchsweep.victims.module import ModuleVictim, victim_from
 from patchsweep.victims.object_detector import BoxThresholds
 from patchsweep.victims.own_detector import ModuleDetector, built_by_factory
-from patchsweep.victims.preprocessing import Preprocessing
+from patchsweep.victims.preprocessing import SMALLEST_SIDE, Preprocessing
 from patchsweep.victims.record import load_victim
 
 SIZES_COMPARED = 8
@@ -164,7 +164,11 @@ def _only_size(sizes: set[tuple[int, int]]) -> tuple[int, int]:
             f"The images have different sizes ({some_of((f'{h} × {w}' for h, w in sorted(sizes)), 3)}). "
             "Set victim.input_size, to which they are then resized and cropped."
         )
-    return sizes.pop()
+    if min(size := sizes.pop()) < SMALLEST_SIDE:
+        raise InputError(
+            f"The images have {size[0]} × {size[1]} px, and a patch needs at least {SMALLEST_SIDE} a side."
+        )
+    return size
 
 
 def _plan(configs: list[Config], settings: Config) -> Config:

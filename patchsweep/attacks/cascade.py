@@ -22,7 +22,7 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.clean import clean_predictions
 
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
-METHOD_VERSION = 2
+METHOD_VERSION = 3
 Stage = Descent | RandomSearch
 
 

@@ -89,7 +89,7 @@ class Rounds:
         for stand_in in stand_ins_of(model, self.validation.threat):
             # No further stand-in is needed once the defense has next to no effect.
             for rivals, spec, ceiling in zip(trials, specs, ceilings, strict=True):
-                if not any(fit.successes[0] > max(ceiling - 2 * LEAST_GAIN, NEAR_ZERO) for fit in rivals):
+                if not any(_is_unhindered(fit.successes[0], ceiling) for fit in rivals):
                     rivals.append(_Fit(spec, stand_in))
             if fits := [rivals[-1] for rivals in trials if not rivals[-1].entries]:
                 self._train(fits, self.fitter.settings.steps)
@@ -97,7 +97,7 @@ class Rounds:
         for rivals in trials:
             chosen.append(winner := max(rivals, key=lambda fit: (fit.successes, -fit.history.loss.tail(50).mean())))
             winner.passes = sum(fit.passes for fit in rivals)
-        return list(map(self._stronger, self._continued(chosen), unaware))
+        return list(map(self._stronger, self._continued(chosen), unaware, ceilings))
 
     def _continued(self, fits: list[_Fit]) -> list[_Fit]:
         """Double the steps of the fits that are still rising, up to the cap."""
@@ -146,15 +146,21 @@ class Rounds:
         effort = Effort(fit.passes, converged, fit.against)
         return UniversalPatch(spec.target, patch, history=history, effort=effort)
 
-    def _stronger(self, fit: _Fit, unaware: UniversalPatch) -> UniversalPatch:
+    def _stronger(self, fit: _Fit, unaware: UniversalPatch, undefended_success: float) -> UniversalPatch:
         """An attacker who knows the defense may still do best with the patch that ignores it."""
         aware, (success, trials) = self._patch(fit), self.validation.success(unaware.patch, fit.spec)
         assert aware.effort and unaware.effort
         effort = replace(aware.effort, passes=aware.effort.passes + trials)
         if max(fit.successes) > success:
             return replace(aware, effort=effort)
-        converged = unaware.effort.converged and success >= NEAR_ZERO and not (self.most_steps and fit.is_rising)
+        # A stand-in that failed shows nothing about the defense, unless that hardly stops the unaware patch either.
+        is_settled = aware.effort.converged or _is_unhindered(success, undefended_success)
+        converged = unaware.effort.converged and is_settled
         return replace(unaware, effort=Effort(effort.passes, converged, UNAWARE))
+
+
+def _is_unhindered(success: float, undefended_success: float) -> bool:
+    return success > max(undefended_success - 2 * LEAST_GAIN, NEAR_ZERO)
 
 
 def _stored(entry: Entry) -> Patch:

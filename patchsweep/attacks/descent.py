@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from patchsweep.attacks.attention import Attention
 from patchsweep.attacks.image_patches import in_8_bits
 from patchsweep.attacks.objective import Loss
-from patchsweep.attacks.places import Place, Places
+from patchsweep.attacks.places import Place, Places, in_colours
 from patchsweep.attacks.search import Backoff, Rows
 from patchsweep.attacks.stand_in import is_defended
 from patchsweep.tasks.base import SearchLoss
@@ -22,6 +22,8 @@ RESUMED_STEP = 2 / 3
 PENALISED_LENGTH, PENALISED_STEP = 2, 0.15
 # The weights of the loss once the victim is fooled, and of the penalty at most, beside that of the loss before.
 FOOLED_WEIGHT, MOST_PENALTY = 0.2, 2
+# When the best patch is chosen, a penalty of 1 counts as much as this margin.
+PENALTY_AS_MARGIN = 5
 
 
 @dataclass(frozen=True)
@@ -46,19 +48,24 @@ class WhiteBoxAttack:
         self.places.cover(rows)
         if stage.attention and not self.survey.has_attention:
             return
+        if stage.probes and not self.places.can_probe and not search.victim.task.places_on_objects:
+            stage = replace(stage, place="salient", resumes=False, probes=0)
         steps = stage.steps * (PENALISED_LENGTH if penalty else 1)
         first_step = (PENALISED_STEP if penalty else FIRST_STEP) * (RESUMED_STEP if stage.resumes else 1)
         masks = self.places.masks(stage.place, rows)
-        current = search.best[rows] if stage.resumes else torch.where(masks, self._start(rows), search.images[rows])
+        current = (
+            self.places.best[rows] if stage.resumes else torch.where(masks, self._start(rows), search.images[rows])
+        )
         if stage.probes:
             current, masks = self.places.after_probing(stage.probes, rows)
         momentum, backoff = torch.zeros_like(current), Backoff(steps, search.model.is_costly)
         for step in range(steps):
             attacked, direction, margins, promising = self._evaluate(stage, rows, current, masks)
             for n, row in enumerate(rows):
-                is_last = step == steps - 1 and is_defended(search.model)
+                is_last = step == steps - 1 and (is_defended(search.model) or search.victim.task.places_on_objects)
                 judged = is_last or (promising[n] and backoff.is_due(row, step))
                 search.offer(row, attacked[n], masks[n], margins[n], judged=judged)
+                self.places.keep_if_best(row, current[n], masks[n], margins[n])
             momentum = MOMENTUM * momentum + (1 - MOMENTUM) * direction
             size = max(LAST_STEP, first_step * (1 + math.cos(math.pi * step / steps)) / 2)
             current = torch.where(masks, in_8_bits(current - size * momentum.sign()), current)
@@ -76,13 +83,13 @@ class WhiteBoxAttack:
     def _evaluate(
         self, stage: Descent, rows: Rows, current: Tensor, masks: Tensor
     ) -> tuple[Tensor, Tensor, list[float], list[bool]]:
-        """Return the attacked images, the direction in which the losses rise, the margins, and which to judge."""
+        """Return the attacked images, the direction in which the losses rise, the margins, and which to judge.
+
+        Under a penalty, a margin also counts the penalty, and gets no credit for going below zero.
+        """
         search, draws = self.search, self.stand_in.draws
         tracked, repeated = current.clone().requires_grad_(), rows * draws
-        attacked = tracked
-        if self.stand_in.colours:
-            colours = self.stand_in.colours(tracked)
-            attacked = torch.where(masks, in_8_bits(colours.detach()) + (colours - colours.detach()), tracked)
+        attacked = in_colours(self.stand_in, tracked, masks)
         watching = Attention(len(repeated)) if stage.attention else nullcontext()
         with search.counting(rows), search.seeded(rows[0]):
             with self.survey.trainer.autocast(), watching as attention:
@@ -93,20 +100,21 @@ class WhiteBoxAttack:
         else:
             known = [self.survey.outputs[row] for row in repeated]
             losses = search.loss(stage.loss, outputs, repeated, None if known[0] is None else torch.stack(known))
-        direction = _unit_gradient(losses, tracked, masks, retain=stage.attention)
+        direction = _unit_gradient(losses, tracked, masks, retain=stage.attention or penalties is not None)
         if attention:
-            direction += _unit_gradient(attention.loss(masks.repeat(draws, 1, 1, 1)), tracked, masks)
-        margins = search.loss("margin", outputs, repeated).detach().view(draws, -1).mean(dim=0).tolist()
+            direction += _unit_gradient(attention.loss(masks.repeat(draws, 1, 1, 1)), tracked, masks, retain=True)
+        margins = search.loss("margin", outputs, repeated).detach().view(draws, -1).mean(dim=0)
         fooled = torch.tensor(search.seems_defeated(outputs, repeated)).view(draws, -1).all(dim=0)
         if penalties is None:
-            return attacked.detach(), direction, margins, fooled.tolist()
+            return attacked.detach(), direction, margins.tolist(), fooled.tolist()
+        margins = margins.relu() + PENALTY_AS_MARGIN * penalties.detach()
         weights = (
             torch.where(fooled, FOOLED_WEIGHT, 1).to(direction.device),
             penalties.detach().clamp(max=MOST_PENALTY),
         )
         parts = (direction, _unit_gradient(penalties, tracked, masks))
         direction = torch.stack([w.view(-1, 1, 1, 1) * part for w, part in zip(weights, parts, strict=True)]).sum(dim=0)
-        return attacked.detach(), direction, margins, fooled.tolist()
+        return attacked.detach(), direction, margins.tolist(), fooled.tolist()
 
 
 def _unit_gradient(losses: Tensor, images: Tensor, masks: Tensor, *, retain: bool = False) -> Tensor:

@@ -1,5 +1,8 @@
 """Where a white-box stage puts its patch. On a hard image the place matters more than the number of steps."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchsweep.attacks.attention import Attention
+from patchsweep.attacks.image_patches import in_8_bits
 from patchsweep.attacks.search import Rows, Search
 from patchsweep.attacks.stand_in import StandIn
 from patchsweep.runtime.settings import TrainerSettings
@@ -19,7 +23,7 @@ Place = Literal["salient", "random", "best"]
 SALIENCY_SAMPLES, SALIENCY_NOISE = 4, 0.2
 # A place that has been tried rules out this many pixels around it.
 TRIED_MARGIN = 4
-# A patch keeps most of its effect when it moves by whole strides of the network. That is 16 px in an image of 224.
+# A patch keeps most of its effect when it moves by whole strides of the network, a power of two: 16 px of 224.
 STRIDES_A_SIDE = 14
 
 
@@ -53,33 +57,46 @@ class Survey:
 
 
 class Places:
-    """Chooses the places for the stages against one stand-in, and remembers those that were tried."""
+    """Chooses the places for the stages against one stand-in, and remembers those tried and the best patch."""
 
     def __init__(self, survey: Survey, stand_in: StandIn) -> None:
         self.survey, self.search, self.stand_in = survey, survey.search, stand_in
-        self.weak: dict[int, Tensor] = {}
+        self.weak: dict[int, Iterator[Tensor] | None] = {}
         self.tried = torch.zeros_like(self.search.masks[:, 0], device="cpu")
+        # Margins against different stand-ins do not compare, so each goes on from a patch of its own.
+        self.best, self.best_masks = self.search.best.clone(), self.search.masks.clone()
+        self._lowest = [math.inf] * len(self.best)
+
+    @property
+    def can_probe(self) -> bool:
+        return self.survey.chooses_places and not self.stand_in.weak_places
 
     def cover(self, rows: Rows) -> None:
         self.survey.cover(rows)
         for row in rows:
             if self.stand_in.weak_places and row not in self.weak:
                 with self.search.counting([row]):
-                    self.weak[row] = self.stand_in.weak_places(self.search.images[row]).cpu()
+                    first = next(places := self.stand_in.weak_places(self.search.images[row]), None)
+                self.weak[row] = None if first is None else itertools.cycle(itertools.chain([first], places))
 
     def is_safe(self, row: int) -> bool:
         """Say whether the defense has proved that no patch defeats this image."""
-        return row in self.weak and not self.weak[row].any()
+        return row in self.weak and self.weak[row] is None
+
+    def keep_if_best(self, row: int, learned: Tensor, mask: Tensor, loss: float) -> None:
+        if loss < self._lowest[row]:
+            self._lowest[row], self.best[row], self.best_masks[row] = loss, learned, mask
 
     def masks(self, place: Place, rows: Rows) -> Tensor:
         search = self.search
-        masks = search.masks[rows].cpu()
+        masks = self.best_masks[rows].cpu()
         for n, row in enumerate(rows if place != "best" else []):
             heat = self.survey.saliency[row] * ~self.tried[row]
             if place == "random":
                 heat = torch.from_numpy(search.streams[row].random(heat.shape))
-            if row in self.weak:  # No saliency may pull the patch a pixel out of such a place.
-                heat = heat / heat.numel() + self.weak[row]
+            if weak := self.weak.get(row):
+                with search.counting([row]):  # No saliency may pull the patch a pixel out of such a place.
+                    heat = heat / heat.numel() + next(weak).cpu()
             if (mask := search.region.at_peak(heat)) is None:
                 mask = search.region.moved(masks[n, 0], search.clean[row], 1, search.streams[row])
             if mask is not None:
@@ -90,15 +107,15 @@ class Places:
     def after_probing(self, count: int, rows: Rows) -> tuple[Tensor, Tensor]:
         """Paste each best patch at the `count` most salient untried places. Return the best images, and their masks."""
         search = self.search
-        images, masks = search.best[rows], search.masks[rows]
-        for n, row in enumerate(rows if self.survey.chooses_places and not self.weak else []):
+        images, masks = self.best[rows], self.best_masks[rows]
+        for n, row in enumerate(rows if self.can_probe else []):
             mask = masks[n, 0].cpu()
             if not (shifts := salient_shifts(self.survey.saliency[row], mask, self.tried[row], count)):
                 continue
             moved = torch.stack([masks[n].roll(shift, (1, 2)) for shift in shifts])
             probes = torch.where(moved, torch.stack([images[n].roll(s, (1, 2)) for s in shifts]), search.images[row])
             with search.counting([row]), search.seeded(row), torch.no_grad(), self.survey.trainer.autocast():
-                parts = probes.split(search.victim.copies_per_batch)
+                parts = in_colours(self.stand_in, probes, moved).split(search.victim.copies_per_batch)
                 margins = [search.loss("margin", self.stand_in.differentiable(one), [row] * len(one)) for one in parts]
             best = int(torch.cat(margins).argmin())
             images[n], masks[n] = probes[best], moved[best]
@@ -109,9 +126,17 @@ class Places:
         self.tried[row] |= functional.max_pool2d(mask[None].float(), 2 * TRIED_MARGIN + 1, 1, TRIED_MARGIN)[0] > 0
 
 
+def in_colours(stand_in: StandIn, learned: Tensor, masks: Tensor) -> Tensor:
+    """Return the images with their patches in the stand-in's 8-bit colours. The gradient passes the rounding."""
+    if not stand_in.colours:
+        return learned
+    colours = stand_in.colours(learned)
+    return torch.where(masks, in_8_bits(colours.detach()) + (colours - colours.detach()), learned)
+
+
 def salient_shifts(heat: Tensor, mask: Tensor, tried: Tensor, count: int) -> list[tuple[int, int]]:
     """Return the moves, by whole strides down and right, that put the mask on the most heat, and not all on `tried`."""
-    pixels, stride = mask.nonzero(), max(1, min(mask.shape) // STRIDES_A_SIDE)
+    pixels, stride = mask.nonzero(), 2 ** max(0, round(math.log2(min(mask.shape) / STRIDES_A_SIDE)))
     (top, left), (bottom, right) = pixels.amin(dim=0).tolist(), (pixels.amax(dim=0) + 1).tolist()
     shape = mask[top:bottom, left:right].double().numpy()
     sums, new = (

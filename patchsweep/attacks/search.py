@@ -31,8 +31,8 @@ class Search:
         self.images, self.clean, self.streams = images, clean, streams
         self.best = images.clone()
         self.masks = self.random_masks(list(range(len(images))))  # (N, 1, H, W), as for `best`.
-        # A candidate ranks by the predictors that it has defeated, and then by its margin.
-        self.ranks = [(-1, -np.inf)] * len(images)
+        # A candidate ranks by the predictors that it has defeated, the boxes that it hid from the next, and its margin.
+        self.ranks = [(-1, 0, -np.inf)] * len(images)
         self.passes = np.zeros(len(images))
         self.flat: set[int] = set()  # The rows whose margin no query of a black-box search has changed.
         self._predictors = model.predictors()
@@ -75,15 +75,16 @@ class Search:
 
     def offer(self, row: int, attacked: Tensor, mask: Tensor, margin: float, *, judged: bool) -> None:
         """Keep an 8-bit image if it is the row's best so far. Only one that is `judged` can be a defeat."""
-        wins, [truth] = 0, self.region.truth([self.clean[row]])
+        wins, harm, task, [truth] = 0, 0, self.victim.task, self.region.truth([self.clean[row]])
         if judged:
             with self.counting([row]), torch.no_grad(), float32_arithmetic():
                 for predict in self._predictors:
-                    if not self.victim.task.is_defeated(predict(attacked[None].clone())[0], truth):
+                    if not task.is_defeated(prediction := predict(attacked[None].clone())[0], truth):
+                        harm = task.harm(prediction, truth)
                         break
                     wins += 1
-        if (wins, -margin) > self.ranks[row]:
-            self.ranks[row], self.best[row], self.masks[row] = (wins, -margin), attacked, mask
+        if (rank := (wins, harm, -margin)) > self.ranks[row]:
+            self.ranks[row], self.best[row], self.masks[row] = rank, attacked, mask
 
 
 class Backoff:

@@ -1,6 +1,6 @@
 """What an attack optimises against: a model, and the differentiable stand-ins for its defense."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -30,8 +30,8 @@ class StandIn:
     # Maps learned (N, 3, H, W) values in [0, 1] to colours that pass the defense.
     colours: Callable[[Tensor], Tensor] | None = None
     draws: int = 1  # An attack on one image averages its gradient over this many passes.
-    # Maps one image to the (H, W) mask of the places where a patch can win, which is empty if there is provably none.
-    weak_places: Callable[[Tensor], Tensor] | None = None
+    # Yields for one image the (H, W) masks of the places where a patch can win, and none if there is provably none.
+    weak_places: Callable[[Tensor], Iterator[Tensor]] | None = None
 
 
 class Model(Protocol):

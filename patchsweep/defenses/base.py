@@ -37,8 +37,8 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
 from patchsweep.victims.record import write_with_victim
 
-# An attack on one image has to defeat this many draws of a defense that may be random, and averages over as many.
-DRAWS = 4
+# An attack on one image averages over so many draws of a random defense. It has to defeat more, since it tries often.
+DRAWS, JUDGED_DRAWS = 4, 16
 # Enough to notice a defense that chooses among just a few outcomes.
 TRIED_DRAWS = 12
 T = TypeVar("T")
@@ -239,7 +239,7 @@ class DefendedModel:
         ]
 
     def predictors(self) -> list[Callable[[Tensor], Predictions]]:
-        return [self.predict] * (DRAWS if self.is_random else 1)
+        return [self.predict] * (JUDGED_DRAWS if self.is_random else 1)
 
     @cached_property
     def is_random(self) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from itertools import combinations, product
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, combinations, product
 from typing import Annotated, Any
 
 import torch
@@ -61,31 +61,31 @@ def double_masking(classify: Classify, masks: Sequence[Mask], together: int) -> 
     for mask, label in labels.items():
         # Masks that gave a third label are the likeliest to refute this one, so they go first.
         others = sorted((other for other in masks if other != mask), key=lambda m: labels[m] in (majority, label))
-        if label != majority and not _first_other(label, classify, [(mask, other) for other in others], together):
+        if label != majority and not any(_others(label, classify, [(mask, other) for other in others], together)):
             return label
     return majority
 
 
 def is_certified(classify: Classify, masks: Sequence[Mask], together: int) -> bool:
     """Say whether every mask and every pair of masks gives one label."""
-    return dissenting(classify, masks, together, classify([(masks[0],)])[0]) is None
+    return not any(dissenting(classify, masks, together, classify([(masks[0],)])[0]))
 
 
-def dissenting(classify: Classify, masks: Sequence[Mask], together: int, label: int) -> tuple[Mask, ...] | None:
-    """Return the first mask or pair of masks that gives another label."""
+def dissenting(classify: Classify, masks: Sequence[Mask], together: int, label: int) -> Iterator[tuple[Mask, ...]]:
+    """Yield each mask or pair of masks that gives another label."""
     # Two masks near the centre hide the most of a typical object, so those pairs fail soonest.
     middle = [(first[0] + last[1]) / 2 for first, last in zip(masks[0], masks[-1], strict=True)]
     away = {mask: math.dist([sum(span) / 2 for span in mask], middle) for mask in masks}
     pairs = sorted(combinations(masks, 2), key=lambda pair: away[pair[0]] + away[pair[1]])
-    return _first_other(label, classify, [*((mask,) for mask in masks), *pairs], together)
+    return _others(label, classify, [*((mask,) for mask in masks), *pairs], together)
 
 
-def _first_other(
+def _others(
     label: int, classify: Classify, maskings: Sequence[tuple[Mask, ...]], together: int
-) -> tuple[Mask, ...] | None:
+) -> Iterator[tuple[Mask, ...]]:
     batches = (maskings[start : start + together] for start in range(0, len(maskings), together))
     pairs = (pair for batch in batches for pair in zip(batch, classify(batch), strict=True))
-    return next((masking for masking, given in pairs if given != label), None)
+    return (masking for masking, given in pairs if given != label)
 
 
 class PatchCleanserModel(DefendedModel):
@@ -122,13 +122,16 @@ class PatchCleanserModel(DefendedModel):
         is_covered = threat.scenario in ("single", "triangle") and threat.patch_bound <= self.bound
         return [StandIn("sampled masks", differentiable, weak_places=self._weak_places if is_covered else None)]
 
-    def _weak_places(self, image: Tensor) -> Tensor:
+    def _weak_places(self, image: Tensor) -> Iterator[Tensor]:
         """The mask that covers the patch restores the label, unless it errs alone or with some second mask."""
-        label, places = int(self.victim.predict(image[None])[0]), torch.zeros(image.shape[1:], dtype=torch.bool)
-        masking = dissenting(self._classifier(image), self._masks(self.value), self.victim.copies_per_batch, label)
-        for rows, columns in (masking or ())[:1]:
-            places[slice(*rows), slice(*columns)] = True
-        return places
+        label, seen = int(self.victim.predict(image[None])[0]), set[Mask]()
+        maskings = dissenting(self._classifier(image), self._masks(self.value), self.victim.copies_per_batch, label)
+        for rows, columns in chain.from_iterable(maskings):
+            if (rows, columns) not in seen:
+                seen.add((rows, columns))
+                place = torch.zeros(image.shape[1:], dtype=torch.bool)
+                place[slice(*rows), slice(*columns)] = True
+                yield place
 
     def _masks(self, per_axis: float) -> list[Mask]:
         return covering_masks(self.victim.image_size, self.bound, int(per_axis))

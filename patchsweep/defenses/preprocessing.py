@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits
-from patchsweep.defenses.base import DRAWS, TRIED_DRAWS, DefendedModel, Defense, DefenseState
+from patchsweep.defenses.base import DRAWS, JUDGED_DRAWS, TRIED_DRAWS, DefendedModel, Defense, DefenseState
 from patchsweep.errors import InputError
 from patchsweep.runtime.devices import float32_arithmetic, seeded
 from patchsweep.runtime.hashing import pixels_digest
@@ -75,7 +75,7 @@ class _InputModel(DefendedModel):
         return torch.stack([self._transformed(image, self.value) for image in images])
 
     def differentiable(self, images: Tensor) -> Any:
-        return DefendedModel.differentiable(self._drawing(DRAWS + 1), images)
+        return DefendedModel.differentiable(self._drawing(JUDGED_DRAWS + 1), images)
 
     def stand_ins(self, threat: ThreatModel) -> list[StandIn]:
         fresh = self._drawing(None)
@@ -85,7 +85,7 @@ class _InputModel(DefendedModel):
         return [replace(one, draws=DRAWS if self.is_random else 1) for one in found]
 
     def predictors(self) -> list[Callable[[Tensor], Predictions]]:
-        return [self._drawing(1 + number).predict for number in range(DRAWS if self.is_random else 1)]
+        return [self._drawing(1 + number).predict for number in range(JUDGED_DRAWS if self.is_random else 1)]
 
     def _drawing(self, draw: int | None) -> Self:
         """Return the defense with other seeds, or for None with seeds from PyTorch's generator."""

@@ -131,6 +131,10 @@ class Task(ABC):
     def is_defeated(self, prediction: Tensor, truth: Tensor, target: int | None = None) -> bool:
         """Say whether an attack has reached all of its aim."""
 
+    def harm(self, prediction: Tensor, truth: Tensor) -> int:
+        """Count the parts of the truth that a prediction has lost."""
+        return int(self.is_defeated(prediction, truth))
+
     def can_patch(self, clean: Tensor, target: int | None, threat: ThreatModel) -> bool:
         return (objects := self.objects(clean, target, threat)) is None or len(objects) > 0
 

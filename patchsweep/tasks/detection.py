@@ -119,6 +119,9 @@ class Detection(Task):
     def is_defeated(self, prediction: Tensor, truth: Tensor, target: int | None = None) -> bool:
         return not has_match(truth, prediction).any()
 
+    def harm(self, prediction: Tensor, truth: Tensor) -> int:
+        return int((~has_match(truth, prediction)).sum())
+
     def metrics(self, records: Path) -> list[tuple[pd.DataFrame, pd.DataFrame]]:
         return [box_metrics(records)]
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from patchsweep.schema import Schema
 
-Side = Annotated[int, Field(ge=16, le=2048)]
+SMALLEST_SIDE = 16
+Side = Annotated[int, Field(ge=SMALLEST_SIDE, le=2048)]
 Size = Side | tuple[Side, Side]
 LETTERBOX, STRETCH, BARS = "letterbox", "stretch", (128, 128, 128)
 # A patch of up to this share of a tile's side lies whole in some tile.
