@@ -172,7 +172,7 @@ def test_paths_can_be_swept(cli, tiny_files, tmp_path):
         (["data.root=empty"], "holds no images"),
         (["data.root=one"], "Too few"),
         (["store=one/0.png"], "Set store"),
-        (["scenario=double"], "add attack=per_image"),
+        (["scenario=double"], "add attack=worst_case or per_image"),
         (["attack=per_image", "target=toaster"], "untargeted"),
         (["attack=per_image", "scenario=triangle", "attack.size=40"], "Lower attack.size"),
         (["attack=folder", "~attack.steps"], "attack.root is not set"),

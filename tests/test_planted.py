@@ -127,7 +127,8 @@ def coin(images):
 def test_an_attack_cannot_pick_the_lucky_draw_of_a_random_defense():
     result = evaluate(Planted(), "per_image", coin, attack__steps=10, test__images=24, data__test_fraction=0.8)
     assert 0 < value(result, "success_rate", "aware") < 0.5
-    assert value(result, "robust_accuracy", "worst") == value(result, "robust_accuracy", "aware")
+    lower = min(value(result, "robust_accuracy", patch) for patch in ("trained", "aware"))
+    assert value(result, "robust_accuracy", "worst") == lower
 
 
 class Fixed(UniversalAttack):

@@ -12,6 +12,8 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 import patchsweep
 from patchsweep.attacks.attention import Attention
@@ -229,6 +231,18 @@ def test_no_certified_image_falls_and_a_false_certificate_is_caught(monkeypatch)
     assert "certified image falls" not in repr(result)
     monkeypatch.setattr(PatchCleanserModel, "_masked", lambda _, image, __: image)
     assert "3 of 3 fell" in repr(evaluate(Planted(), "worst_case", "patchcleanser", **settings))
+
+
+def test_no_figure_names_an_image(cli, monkeypatch):
+    texts, save = [], Figure.savefig
+
+    def read_and_save(figure, *args, **options):
+        texts.extend(one.get_text() for one in figure.findobj(Text))
+        save(figure, *args, **options)
+
+    monkeypatch.setattr(Figure, "savefig", read_and_save)
+    names = pd.read_parquet(cli("defense=jedi", "defense.tolerance=0.5").folder / "records.parquet").image.unique()
+    assert "Attacked" in texts and not any(name[-8:] in text for name in names for text in texts)
 
 
 def test_the_report_notices_an_attack_that_more_effort_weakens(cli, program):

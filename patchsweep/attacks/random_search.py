@@ -57,6 +57,9 @@ class RandomSearch:
                     search.offer(row, attacked[n], proposed[n].mask.to(attacked.device), margins[n], judged=judged)
             if not (rows := [row for row in rows if not search.is_defeated(row)]):
                 break
+        for row in rows if not is_exact else []:  # The real defense may fall where the scores did not show it.
+            mask = kept[row].mask.to(search.images.device)
+            search.offer(row, kept[row].on(search.images[row]), mask, lowest[row], judged=True)
         return lowest
 
     def _changed(self, kept: "_Candidate", search: Search, row: int, query: int) -> "_Candidate":

@@ -75,19 +75,20 @@ def records(
                 waiting[subject.target][subject.kind] = table
                 if len(waiting[subject.target]) == attacks[subject.target]:
                     rivals = [one for _, one in sorted(waiting.pop(subject.target).items())]
-                    # An attacker chooses before a random defense draws, and the aware one has weighed both attacks.
-                    yield _worst(rivals[:1] if model.is_random else rivals)
+                    # An attacker chooses before a random defense draws, and so cannot pick each image's lucky one.
+                    yield _worst(rivals, together=len(examples) if model.is_random else 1)
 
 
-def _worst(tables: Sequence[pa.Table]) -> pa.Table:
-    """Take each image's row from the attack that does it most harm. The tables have the same images and cells."""
+def _worst(tables: Sequence[pa.Table], together: int) -> pa.Table:
+    """Take each `together` rows from the attack that does them most harm. The tables have the same images and cells."""
 
     def harm(table: pa.Table) -> np.ndarray:
         right, success = (table[name].cast(pa.int32()).fill_null(0).to_numpy() for name in ("right_answers", "success"))
-        return success - 2 * right
+        return (success - 2 * right).reshape(-1, together).sum(axis=1)
 
     count = len(tables[0])
-    rows = pa.concat_tables(tables).take(np.argmax(list(map(harm, tables)), axis=0) * count + np.arange(count))
+    chosen = np.argmax(list(map(harm, tables)), axis=0).repeat(together)
+    rows = pa.concat_tables(tables).take(chosen * count + np.arange(count))
     return rows.set_column(SCHEMA.get_field_index("patch"), "patch", pa.array(["worst"] * count))
 
 

@@ -57,7 +57,8 @@ def _within(job: Job) -> Iterator[Check]:
     success, is_made_here = job.rates(), not job.description.get("attack", {"is_given": True})["is_given"]
     controls = pd.concat([job.rates(patch=kind) for kind in UNTRAINED]).nlargest(1, "value")
     # Old formats do not say whether the attack was made here. A certificate may leave nothing to win.
-    if is_made_here and success.value.notna().any() and not job.summary.metric.str.startswith("certified").any():
+    has_certified = (job.summary.metric.str.startswith("certified") & (job.summary.value > 0)).any()
+    if is_made_here and success.value.notna().any() and not has_certified:
         floor = controls.value.max() if len(controls) else 0
         passed = bool(success.value.item() >= NEAR_ZERO and (success.value.item() > floor or floor == 1))
         advice = (
@@ -91,7 +92,8 @@ def _of_defense(job: Job) -> Iterator[Check]:
         rows = rows[(axes_of(rows) == AS_TRAINED) & rows.certified.eq(True) & rows.prediction.notna()]
         fallen = rows[rows.prediction != rows.clean_defended_prediction].image.nunique()
         figures = f"{fallen} of {rows.image.nunique()} fell." + " The certificate is wrong." * bool(fallen)
-        yield Check(job.name, "no certified image falls", not fallen, figures)
+        if len(rows):
+            yield Check(job.name, "no certified image falls", not fallen, figures)
 
 
 def _between(job: Job, other: Job) -> Iterator[Check]:

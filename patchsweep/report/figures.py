@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib
+from matplotlib.figure import Figure
 
 from patchsweep.report import cost, curves, defense_figures, heatmaps, stages, stealth, tradeoff, transparency
 from patchsweep.report.plotting import STYLE, Drawing
@@ -26,11 +27,20 @@ def save_figures(sweep: Sweep, folder: Path) -> list[SavedFigure]:
     with matplotlib.rc_context(STYLE):
         for drawing in _drawings(sweep):
             if sweep.bounds_note and not drawing.shows_images:
-                drawing.figure.text(0, 0, textwrap.fill(sweep.bounds_note, 130), va="top", fontsize=7.5)
+                _add_note(drawing.figure, sweep.bounds_note)
             saved.append(SavedFigure(folder / f"{drawing.name}.png", drawing.caption, drawing.shows_images))
             with replacing(saved[-1].path) as partial:
                 drawing.figure.savefig(partial, bbox_inches="tight")
     return saved
+
+
+def _add_note(figure: Figure, note: str) -> None:
+    # The layout is fixed first, since a legend would follow the figure's lower edge down onto the note.
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    for legend in figure.legends:
+        legend.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
+    figure.text(0, 0, textwrap.fill(note, 130), va="top", fontsize=7.5)
 
 
 def grids(sweep: Sweep) -> Iterator[Drawing]:

@@ -38,7 +38,7 @@ def _draw(row: SubFigure, job: Job, example: dict[str, Any]) -> None:
     stages = load_file(job.folder / example["file"])
     layout = "IIFFabCCMMPP;IIFFcdCCMMPP" if "curves" in stages else "IMP"
     panels = row.subplot_mosaic(layout, gridspec_kw={"wspace": 0, "hspace": 0})
-    row.suptitle(f"{shortened(example['image'])}, {example['kind']}", fontsize=7.5, x=0.01, ha="left", weight="bold")
+    row.suptitle(example["kind"].capitalize(), fontsize=7.5, x=0.01, ha="left", weight="bold")
     _picture(panels["I"], stages["input"], f"Input\n{shortened(example['prediction'])}")
     if "curves" in stages:
         _draw_ensemble(panels, stages)

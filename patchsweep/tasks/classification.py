@@ -83,7 +83,9 @@ class Classification(Task):
         if threat.scenario == "multi_object" or threat.any_class:
             raise InputError("This scenario places patches on boxes. Add victim=darknet or victim=detr.")
         if shape and threat.scenario != "single":
-            raise InputError(f"This attack makes single patches. For scenario={threat.scenario}, add attack=per_image.")
+            raise InputError(
+                f"This attack makes single patches. For scenario={threat.scenario}, add attack=worst_case or per_image."
+            )
 
     def check_fit(self, support: Support, shape: Shape, scale_key: str) -> None:
         support.check_fit(shape, scale_key)
