@@ -12,7 +12,7 @@ from patchsweep.attacks.convergence import UNAWARE, loss_falls
 from patchsweep.attacks.eot import OptimisedPatch
 from patchsweep.attacks.stand_in import is_defended
 from patchsweep.attacks.translucent import TranslucentAttack
-from patchsweep.attacks.validation import Validation
+from patchsweep.attacks.validation import TRIALS, Validation
 from patchsweep.tasks.classification import miss_loss
 from tests.conftest import patches_of
 from tests.planted import Planted, evaluate, value
@@ -41,10 +41,17 @@ def auto(tiny_overrides, job):
 )
 def test_a_fit_doubles_until_validation_stops_rising(auto, monkeypatch, successes, steps, converged):
     waiting = iter(successes)
-    monkeypatch.setattr(Validation, "success", lambda *_: (next(waiting), 10))
+    monkeypatch.setattr(Validation, "success", lambda *_: (next(waiting), TRIALS))
     [fitted] = patches_of(auto("target.classes=0"))
     assert fitted.history.step.tolist() == list(range(1, steps + 1))
-    assert (fitted.effort.converged, fitted.effort.passes) == (converged, 2 * steps + 10 * len(successes))
+    assert (fitted.effort.converged, fitted.effort.passes) == (converged, 2 * steps + TRIALS * len(successes))
+
+
+def test_a_fit_that_few_images_judge_outlasts_one_round_without_a_gain(auto, monkeypatch):
+    waiting = iter([0.5, 0.51, 0.52])
+    monkeypatch.setattr(Validation, "success", lambda *_: (next(waiting), 64))
+    [fitted] = patches_of(auto("target.classes=0"))
+    assert (len(fitted.history), fitted.effort.converged) == (16, True)
 
 
 @pytest.mark.parametrize(("successes", "steps"), [([0.5, 0.51, 0.52], 16), ([0.5, 0.51, 0.6, 0.6], 32)])

@@ -20,8 +20,8 @@ from patchsweep.transforms.patch import Patch
 log = logging.getLogger(__name__)
 # The training loss still falls if a doubling of the steps takes this share off it. Fewer steps cannot tell.
 LEAST_FALL, FEWEST_STEPS = 0.05, 100
-# Fewer images judge a patch behind a defense, so it takes this many doublings without a gain to rule out chance.
-AWARE_PATIENCE = 2
+# Where fewer patched images than usual judge a patch, it takes this many doublings without a gain to rule out chance.
+PATIENCE_OF_FEW = 2
 UNAWARE = "the unaware patch"
 
 
@@ -35,6 +35,7 @@ class _Fit:
     successes: list[float] = field(default_factory=list)  # On the validation images, after each round.
     images: set[Example] = field(default_factory=set)
     passes: int = 0
+    trials: int = TRIALS  # The patched images behind each of the successes.
     was_cut_short: bool = False  # Whether the cap kept the last round from doubling the steps.
 
     @property
@@ -51,7 +52,8 @@ class _Fit:
         if (last := self.successes[-1]) > 1 - LEAST_GAIN:
             return False
         gains = [now - max(self.successes[:n], default=-1) for n, now in enumerate(self.successes)]
-        if self.was_cut_short or max(gains[-AWARE_PATIENCE if self.stand_in else -1 :]) >= LEAST_GAIN:
+        patience = PATIENCE_OF_FEW if self.trials < TRIALS else 1
+        if self.was_cut_short or max(gains[-patience:]) >= LEAST_GAIN:
             return True
         return last < NEAR_ZERO and loss_falls(self.history.loss)
 
@@ -124,9 +126,9 @@ class Rounds:
             fit.images |= images
             fit.passes += steps * fitter.settings.batch_size
             if self.most_steps or stand_in or "success" not in fit.history:
-                success, trials = self.validation.success(_stored(fit.entries[-1]), fit.spec)
+                success, fit.trials = self.validation.success(_stored(fit.entries[-1]), fit.spec)
                 fit.successes.append(success)
-                fit.passes += trials
+                fit.passes += fit.trials
                 against = f", against the stand-in '{stand_in.name}'" if stand_in else ""
                 log.info("Validation success after %d steps%s: %.0f%%", len(fit.history), against, 100 * success)
 
