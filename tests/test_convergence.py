@@ -89,7 +89,7 @@ def test_a_round_that_the_cap_cuts_short_shows_no_plateau(auto, monkeypatch):
 def test_a_round_goes_on_from_the_last_and_the_best_is_kept(auto, monkeypatch, attack):
     seen, starts, successes = [], [], iter([0.2, 0.6, 0.4, 1])
     monkeypatch.setattr(
-        Validation, "success", lambda _, patch, __: (seen.append(patch.pixels), (next(successes), 1))[1]
+        Validation, "success", lambda _, patch, __: (seen.append(patch.pixels), (next(successes), TRIALS))[1]
     )
     monkeypatch.setattr(PatchBank, "on_fit_start", lambda bank: starts.append(bank()[0].detach().clone()))
     fitted = patches_of(auto(*attack))[0]
