@@ -2,7 +2,7 @@ defaults:
   - _self_
   - data: sample
   - attack: eot
-  - scenario: single
+  - scenario: auto
   - defense: none
   - transform: default
   - location: random

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix, and is shown without a traceback."""
 
 
+class UnsuitableDefense(InputError):
+    """A defense cannot work on this victim. A sweep gathers these, and names them all at once."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return a ' Did you mean ...?' sentence, or nothing when no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=3, cutoff=0.7)

@@ -99,8 +99,19 @@ def assert_as_opencv(victim, cfg, weights, images):
         torch.testing.assert_close(scores[given], expected[:, 5:][given], rtol=0, atol=1e-4)
 
 
+def scaled(height, width):
+    """The head of yolov4-csp and yolov7."""
+    net = Description(height, width)
+    net.conv(3, 8, 3, 2, "swish")
+    net.conv(8, 16, 3, 2, "logistic")
+    net.add("yolo", mask="0,1", anchors="10,14, 23,27", classes=3, num=2, thresh=0, scale_x_y=2.0, new_coords=1)
+    return net
+
+
 @pytest.mark.parametrize("size", [(96, 96), (64, 128)])
-@pytest.mark.parametrize(("shape", "header"), [(yolov2, (0, 1, 0, 0)), (tiny, (0, 2, 5, 0, 0))])
+@pytest.mark.parametrize(
+    ("shape", "header"), [(yolov2, (0, 1, 0, 0)), (scaled, (0, 2, 5, 0, 0)), (tiny, (0, 2, 5, 0, 0))]
+)
 def test_random_networks_give_opencvs_outputs(tmp_path, shape, header, size):
     files = shape(*size).write(tmp_path, header=header)
     assert_as_opencv(load(*files), *files, torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0)))
@@ -162,7 +173,7 @@ def test_an_edit_to_the_cfg_changes_the_stores_key(colour_files, tmp_path, old, 
         ("[maxpool]", "[sam]", r"line 11, \[sam\]: this layer is not supported"),
         ("leaky", "hardmish", "line 9.*activation=hardmish is not supported"),
         ("pad=1", "dilation=2", "line 8.*dilation=2 is not supported"),
-        ("classes=2", "classes=2\nnew_coords=1", "new_coords=1 is not supported"),
+        ("classes=2", "classes=2\nnew_coords=1", "new_coords=1 needs .* activation=logistic"),
         ("classes=2", "classes=3", "need filters=8 before it, not 7"),
         ("filters=3", "filters=4", "does not match .* bytes"),
         ("filters=3", "filters=60000", "does not match"),

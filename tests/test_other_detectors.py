@@ -13,8 +13,8 @@ from torch import nn
 
 from patchsweep.commands.settings import Settings
 from patchsweep.errors import InputError
+from patchsweep.victims.factory import built_by_factory
 from patchsweep.victims.features import FeatureExtractor
-from patchsweep.victims.own_detector import built_by_factory
 from tests.conftest import composed, write_photo
 
 
@@ -45,7 +45,7 @@ def test_detr_is_attacked_with_no_files_at_hand(program):
 
 def test_detr_without_its_extra_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[detr\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[hf\]'"):
         load("victim=detr", "victim.input_size=64")
 
 

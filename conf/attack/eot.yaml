@@ -16,3 +16,5 @@ momentum: 0.5
 temperature: 3
 # Your own loss, as module:function, from (logits, target classes) to one value an image. It is minimised.
 loss: null
+# The models to train on together, in place of the victim, which is then only tested.
+surrogates: []

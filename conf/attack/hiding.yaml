@@ -24,3 +24,5 @@ palette: []
 jitter: false
 # Your own loss, as module:function, from (proposals, boxes to hide) to one value an image. It is minimised.
 loss: null
+# The models to train on together, in place of the victim, which is then only tested.
+surrogates: []

@@ -1,5 +1,5 @@
 defaults: [folder, _self_]
 
-_target_: patchsweep.data.detection.InriaData
+_target_: patchsweep.data.inria.InriaData
 name: inria
 labels: false

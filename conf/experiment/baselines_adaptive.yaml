@@ -10,6 +10,8 @@ aware: false
 attack: {steps: 10000, batch_size: 8, published: true}
 test: {controls: false, timed: 0}
 tuning: {images: 100}
+# The paper takes the victim's clean boxes as the truth.
+data: {labels: false}
 hydra:
   mode: MULTIRUN
   sweeper:

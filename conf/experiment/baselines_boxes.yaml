@@ -10,6 +10,8 @@ attack: {steps: 10000, batch_size: 8, published: true}
 scenario: {any_class: true}
 test: {controls: false, images: 5000}
 tuning: {images: 100}
+# The paper takes the victim's clean boxes as the truth.
+data: {labels: false}
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -9,6 +9,8 @@ aware: false
 attack: {steps: 10000, batch_size: 8, published: true}
 test: {controls: false, images: 128, timed: 100}
 tuning: {images: 100}
+# The paper takes the victim's clean boxes as the truth.
+data: {labels: false}
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -4,6 +4,8 @@ defaults:
   - override /victim: darknet
 
 attack: {steps: 10000, batch_size: 8, published: true}
+# The paper takes the victim's clean boxes as the truth.
+data: {labels: false}
 hydra:
   mode: MULTIRUN
   sweeper:

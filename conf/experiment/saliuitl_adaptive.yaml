@@ -9,6 +9,8 @@ defaults:
 # The paper's protocol has no attacker who knows each defense.
 aware: false
 attack: {steps: 10000, batch_size: 8, published: true}
+# The paper takes the victim's clean boxes as the truth.
+data: {labels: false}
 hydra:
   mode: MULTIRUN
   sweeper:

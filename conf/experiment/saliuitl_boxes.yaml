@@ -10,6 +10,8 @@ aware: false
 attack: {steps: 10000, batch_size: 8, published: true}
 scenario: {any_class: true}
 test: {images: 5000}
+# The paper takes the victim's clean boxes as the truth.
+data: {labels: false}
 hydra:
   mode: MULTIRUN
   sweeper:

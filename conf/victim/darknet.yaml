@@ -18,3 +18,5 @@ victim:
   # A box needs a score above this, and gives way to a better one of its class that overlaps it by more than this.
   confidence: 0.4
   nms_iou: 0.4
+  # A run on annotated images is refused if fewer of the victim's boxes agree with them. Unset, it is a fifth.
+  min_accuracy: null

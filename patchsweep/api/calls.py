@@ -6,7 +6,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,10 +19,10 @@ from patchsweep.api.configs import Config, as_defense, flattened, job_configs
 from patchsweep.api.result import Result
 from patchsweep.commands.evaluate import checked
 from patchsweep.commands.job import Status
-from patchsweep.commands.settings import Settings
+from patchsweep.commands.settings import Settings, check_each
 from patchsweep.conf import FOLDER
 from patchsweep.data.decode import inspect
-from patchsweep.data.given import GivenImages, write_images
+from patchsweep.data.given import write_images
 from patchsweep.data.listing import photograph_names
 from patchsweep.data.splits import Splits
 from patchsweep.defenses import saved
@@ -33,10 +33,10 @@ from patchsweep.runtime.devices import float32_arithmetic, use_threads, with_sma
 from patchsweep.runtime.files import write_json
 from patchsweep.runtime.quiet import quiet_libraries
 from patchsweep.runtime.settings import TrainerSettings
-from patchsweep.schema import Schema, qualified_name
+from patchsweep.schema import Schema, imported, qualified_name
+from patchsweep.victims.factory import ModuleDetector, built_by_factory
 from patchsweep.victims.module import ModuleVictim, victim_from
 from patchsweep.victims.object_detector import BoxThresholds
-from patchsweep.victims.own_detector import ModuleDetector, built_by_factory
 from patchsweep.victims.preprocessing import SMALLEST_SIDE, Preprocessing
 from patchsweep.victims.record import load_victim
 
@@ -48,8 +48,9 @@ def evaluate(model: Any, images: Any, attack: Any, defense: Any, settings: Mappi
     with _isolated() as scratch:
         configs = _configs(model, images, attack, defense, flattened(settings), scratch)
         plan = _plan(configs, flattened(settings))
-        jobs = [first := checked(configs[0]), *(checked(config, first.victim) for config in configs[1:])]
-        _check_one_size(model, settings, first.splits)
+        victim = cache(Settings.parse(configs[0]).victim.load)
+        jobs = list(check_each(configs, partial(checked, load=victim)))
+        _check_one_size(model, settings, jobs[0].splits)
         (root := scratch / "run").mkdir()
         write_json(root / layout.PLAN, plan)
         for number, (job, planned) in enumerate(zip(jobs, plan["jobs"], strict=True)):
@@ -120,16 +121,16 @@ def _configs(model: Any, images: Any, attack: Any, defense: Any, settings: Confi
         use_threads(trainer.threads)
     data, victim = first["data"], first["victim"]
     if images is not None and not isinstance(images, str | PathLike):
-        labelled = data["labels"] and settings.get("victim") != "detector"
-        written = write_images(
+        data = data | write_images(
             images,
             scratch / "images",
             data["max_images"],
             first["seed"],
-            labelled=labelled,
+            task=imported(victim["_target_"]).task.name if data["labels"] else None,
+            # A module's outputs have no names of their own, and follow the data set's numbers.
+            by_name=not isinstance(model, nn.Module) or "victim.class_names" in settings,
             show=trainer.enable_progress_bar,
         )
-        data = data | written | {"_target_": GivenImages, "name": "given"}
     if isinstance(model, nn.Module):
         victim = _module_victim(model, victim, data, settings)
     return [config | {"data": data, "victim": victim} for config in configs]

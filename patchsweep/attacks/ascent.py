@@ -17,7 +17,7 @@ from patchsweep.runtime.hashing import random_stream
 from patchsweep.runtime.settings import Runtime
 from patchsweep.tasks.base import Region
 from patchsweep.victims.base import UNMASK, Victim
-from patchsweep.victims.clean import clean_predictions
+from patchsweep.victims.clean import references
 
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
 METHOD_VERSION = 1
@@ -78,7 +78,7 @@ class Ascent(ImagePatches):
         victim = self.model.victim.to(device)
         images, clean = (
             load_batch(examples, victim.preprocessing).to(device),
-            clean_predictions(victim, examples, runtime),
+            references(victim, examples, runtime),
         )
         streams = [random_stream(runtime.seed, "per image", example.identity) for example in examples]
         masks = torch.stack(

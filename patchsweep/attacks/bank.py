@@ -30,7 +30,7 @@ from patchsweep.transforms.ranges import Shape, Support
 from patchsweep.transforms.render import render
 from patchsweep.transforms.salient import relocate
 from patchsweep.victims.base import UNMASK, Victim
-from patchsweep.victims.clean import clean_predictions
+from patchsweep.victims.clean import references
 from patchsweep.victims.saliency import stored_saliency
 
 ADAM_RATE, PAPER_RATE = 0.1, 5.0
@@ -119,6 +119,7 @@ class PatchBank(LightningModule):
         super().__init__()
         self.victim, self.stand_in, self.specs, self.seed = victim, stand_in, specs, seed
         self.settings, self.objective = settings, objective
+        self.companions = nn.ModuleList(objective.companions)
         self.is_targeted = specs[0].target is not None
         size = specs[0].size
         self.colour = nn.Parameter(torch.full((len(specs), 3, size, size), 0.5))
@@ -145,7 +146,7 @@ class PatchBank(LightningModule):
         """Load training images, with what is needed to place a patch on them and to judge it."""
         saliency = None if spec.support.location == "random" else stored_saliency(victim, runtime.store, examples)
         needs_clean = spec.target is None or victim.task.places_on_objects
-        clean = clean_predictions(victim, examples, runtime) if needs_clean else None
+        clean = references(victim, examples, runtime) if needs_clean else None
         return Batch(load_batch(examples, victim.preprocessing), saliency, clean)
 
     def resume(self, parameters: Sequence[dict[str, Tensor]]) -> None:
@@ -191,6 +192,12 @@ class PatchBank(LightningModule):
         # A sum, so that a patch's gradient does not depend on how many others share the bank.
         return losses.sum()
 
+    def outputs(self, patched: Tensor) -> Any:
+        """Run the victim whose turn it is. Each step's gradient is normalised, so that all of them count alike."""
+        if not (turn := self.global_step % (1 + len(self.companions))):
+            return self.run_victim(patched)
+        return self.objective.companions[turn - 1].at_any_size(patched)
+
     def _note_gradient(self, gradient: Tensor) -> None:
         self.had_gradient |= gradient.unflatten(0, (len(self.specs), -1)).abs().sum(dim=(1, 2, 3, 4)) > 0
 
@@ -204,7 +211,7 @@ class PatchBank(LightningModule):
             patches = self()[:, None].expand(-1, len(images), -1, -1, -1).flatten(0, 1)
             self.clean_images = images.expand(count, *images.shape).flatten(0, 1)
             patched = render(self.clean_images, patches, self.placements(batch.saliency))
-        logits = self.run_victim(patched).float().view(count, len(images), -1)
+        logits = self.outputs(patched).float().view(count, len(images), -1)
         if batch.clean is None:
             self.truth = self.targets.repeat_interleave(len(images))
         else:

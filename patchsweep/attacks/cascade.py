@@ -19,7 +19,7 @@ from patchsweep.runtime.hashing import digest, random_stream
 from patchsweep.runtime.settings import Runtime
 from patchsweep.tasks.base import Region
 from patchsweep.transforms.threat import ThreatModel
-from patchsweep.victims.clean import clean_predictions
+from patchsweep.victims.clean import references
 
 # Raise this with any change to the code that alters an attacked image, so that the old ones are not reused.
 METHOD_VERSION = 3
@@ -56,7 +56,7 @@ class Cascade(ImagePatches):
         runtime, victim = self.runtime, self.model.victim.to(self.runtime.device)
         images = load_batch(examples, victim.preprocessing).to(runtime.device)
         streams = [random_stream(runtime.seed, "per image", example.identity) for example in examples]
-        search = Search(self.model, self.region, images, clean_predictions(victim, examples, runtime), streams)
+        search = Search(self.model, self.region, images, references(victim, examples, runtime), streams)
         for row, example in enumerate(examples if self.unaware else []):
             assert self.unaware
             colours, mask = self.unaware.layer(example).to(runtime.device).split([3, 1])

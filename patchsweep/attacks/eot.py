@@ -22,7 +22,7 @@ from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError
 from patchsweep.runtime.fingerprints import is_shipped
 from patchsweep.runtime.settings import Runtime
-from patchsweep.schema import Function
+from patchsweep.schema import Function, Many
 from patchsweep.transforms.patch import MAX_SIDE, outline
 from patchsweep.transforms.ranges import Shape
 from patchsweep.transforms.threat import ThreatModel
@@ -45,6 +45,8 @@ class OptimisedPatch(UniversalAttack, Optimiser):
     loss: Function | None
     penalty: InstanceOf[Penalty] | None = Field(None, exclude=True)  # Set by an attack on a defense.
     validation: tuple[InstanceOf[Example], ...] = Field((), exclude=True, repr=False)
+    surrogates: Many[str | dict[str, Any]] = ()
+    companions: tuple[Any, ...] = Field((), exclude=True, repr=False)  # The models of all surrogates but the first.
 
     @field_validator("steps", mode="before")
     @classmethod
@@ -91,11 +93,14 @@ class OptimisedPatch(UniversalAttack, Optimiser):
         runtime.trainer.check_picklable(self.objective(victim), f"attack={self.name}")
 
     def objective(self, victim: Victim) -> Objective:
-        return replace(Objective.of(self.validated_on(()), victim), penalty=self.penalty)
+        own = Objective.of(self.model_copy(update={"validation": (), "companions": ()}), victim)
+        return replace(own, penalty=self.penalty, companions=tuple(model.victim for model in self.companions))
 
     def optimiser_keys(self, kind: type[Optimiser] = Optimiser) -> dict[str, Any]:
         """Return the settings of the first round."""
-        steps = min(self.first_steps, self.max_steps) if self.steps == "auto" else self.steps
+        steps = (
+            min(self.first_steps * (1 + len(self.companions)), self.max_steps) if self.steps == "auto" else self.steps
+        )
         return self.model_dump(include=set(kind.model_fields)) | {"steps": steps}
 
     def fit(
@@ -110,7 +115,7 @@ class OptimisedPatch(UniversalAttack, Optimiser):
     ) -> list[UniversalPatch]:
         settings = settings or Optimiser(**self.optimiser_keys())
         fitter = Fitter(model, settings, self.objective(model.victim), train, runtime, bank_class)
-        validation = Validation(model, threat, self.validation, train, runtime)
+        validation = Validation(model, threat, self.validation, train, runtime, self.companions)
         return Rounds(fitter, validation, self.max_steps if self.steps == "auto" else None).patches(specs)
 
 

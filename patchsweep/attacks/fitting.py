@@ -49,7 +49,7 @@ class Fitter:
             "seed": runtime.seed,
             "precision": runtime.trainer.arithmetic,
             "victim": self.model.fingerprint,
-            "images": digest([(e.identity, e.label) if salient else e.identity for e in order]),
+            "images": digest([(e.identity, e.truth) if salient or e.objects else e.identity for e in order]),
         }
         if not is_shipped(self.bank_class):
             recipe["bank"] = code_fingerprint(self.bank_class)

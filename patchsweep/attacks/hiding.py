@@ -28,7 +28,7 @@ from patchsweep.transforms.scenarios import Scenario
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.transforms.zoom import zoomed
 from patchsweep.victims.base import Victim
-from patchsweep.victims.clean import with_clean_predictions
+from patchsweep.victims.clean import missing_from, with_references
 
 Level = Annotated[float, Field(ge=0, le=1)]
 # Printers reach neither black nor pure light. A measured palette should replace these.
@@ -107,7 +107,7 @@ class HidingBank(PatchBank):
             image_size=self.victim.image_size,
             temperature=settings.temperature,
         )
-        loss = (self.objective.loss or usual)(self.run_victim(patched), boxes).mean()
+        loss = (self.objective.loss or usual)(self.outputs(patched), boxes).mean()
         variation, unprintable = total_variation(self.colour[0]), non_printability(self.colour[0], self.palette)
         self.record(loss=loss, total_variation=variation, non_printability=unprintable)
         penalty = settings.nps_weight * unprintable + (settings.tv_weight * variation).clamp(min=VARIATION_FLOOR)
@@ -126,7 +126,7 @@ class HidingAttack(OptimisedPatch, HidingOptimiser):
             if next(_images_with(target, victim, splits.train, runtime), None) is None:
                 name = "object" if target is None else victim.classes.names[target]
                 raise InputError(
-                    f"The victim finds no {name} in the {len(splits.train)} training "
+                    f"{missing_from(splits.train)} no {name} in the {len(splits.train)} training "
                     "images, so no patch can learn to hide one. Change data.root, or target.classes."
                 )
 
@@ -154,5 +154,5 @@ class HidingAttack(OptimisedPatch, HidingOptimiser):
 def _images_with(
     target: int | None, victim: Victim, examples: Sequence[Example], runtime: Runtime
 ) -> Iterator[Example]:
-    pairs = with_clean_predictions(victim, examples, runtime)
+    pairs = with_references(victim, examples, runtime)
     return (example for example, boxes in pairs if len(boxes_to_patch(boxes, target, "single")))

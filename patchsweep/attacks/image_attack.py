@@ -26,7 +26,7 @@ from patchsweep.transforms.patch import GREY, to_bytes
 from patchsweep.transforms.scenarios import enclosing_side
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
-from patchsweep.victims.clean import clean_predictions
+from patchsweep.victims.clean import references
 
 
 class ImageAttack(Attack):
@@ -66,7 +66,7 @@ class ImageAttack(Attack):
         self, model: Model, threat: ThreatModel, targets: Sequence[int], splits: Splits, runtime: Runtime
     ) -> AttackResult:
         victim, task, perturbations, warnings = model.victim, model.victim.task, [], []
-        clean = dict(zip(splits.test, clean_predictions(victim, splits.test, runtime), strict=True))
+        clean = dict(zip(splits.test, references(victim, splits.test, runtime), strict=True))
         # No rate counts an image that the victim gets wrong unaided, so attacking one would be wasted work.
         right = [e for e in splits.test if e.label is None or [e.label] == task.class_indices(clean[e])]
         for target in list[int | None](targets) or [None]:

@@ -16,6 +16,7 @@ from patchsweep.attacks.objective import Objective
 from patchsweep.attacks.stand_in import Model
 from patchsweep.data.example import Example
 from patchsweep.runtime.files import write_tensors
+from patchsweep.runtime.hashing import digest
 from patchsweep.runtime.settings import Runtime
 from patchsweep.runtime.store import Entry, claimed
 from patchsweep.tasks.base import Region
@@ -97,4 +98,5 @@ class ImagePatches(ABC):
         return self.method() | inputs | asdict(self.region) | self.objective.recipe()  # type: ignore[call-overload]
 
     def _entry(self, example: Example) -> Entry:
-        return Entry(self.runtime.store, "attacks", self.recipe | {"image": example.identity})
+        objects = {} if example.objects is None else {"objects": digest(example.objects)}
+        return Entry(self.runtime.store, "attacks", self.recipe | {"image": example.identity} | objects)

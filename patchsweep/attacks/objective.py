@@ -35,6 +35,7 @@ class Objective:
     colours: Callable[[Tensor], Tensor] | None = None
     penalty: Penalty | None = None
     code: str | None = None  # The fingerprint of the user's code.
+    companions: tuple[Victim, ...] = ()  # Further victims, which take turns with the first from step to step.
 
     @staticmethod
     def of(attack: Any, victim: Victim) -> "Objective":
@@ -47,7 +48,8 @@ class Objective:
 
     def recipe(self) -> dict[str, Any]:
         stealth = self.penalty and [self.penalty.weight, self.penalty.fingerprint]
-        return {key: value for key, value in {"stealth": stealth, "code": self.code}.items() if value}
+        parts = {"stealth": stealth, "code": self.code, "companions": [one.fingerprint for one in self.companions]}
+        return {key: value for key, value in parts.items() if value}
 
 
 def _tried_loss(loss: Loss, victim: Victim) -> list[float]:

@@ -60,6 +60,9 @@ class Model(Protocol):
     def without_defense(self) -> "Model":
         """Return the victim on its own, which is this very model if it has no defense."""
 
+    def bare(self, victim: Victim) -> "Model":
+        """Return another victim on its own."""
+
 
 def stand_ins_of(model: Model, threat: ThreatModel) -> list[StandIn]:
     if not (found := model.stand_ins(threat)) or len({one.name for one in found}) < len(found):

@@ -25,7 +25,7 @@ from patchsweep.transforms.ranges import Shape, Support
 from patchsweep.transforms.salient import relocate
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
-from patchsweep.victims.clean import clean_predictions
+from patchsweep.victims.clean import references
 from patchsweep.victims.saliency import stored_saliency
 
 # Classes, or None alone for an untargeted patch.
@@ -90,7 +90,7 @@ class UniversalAttack(Attack):
 def placed(
     patches: Sequence[UniversalPatch], victim: Victim, threat: ThreatModel, test: Sequence[Example], runtime: Runtime
 ) -> list[Perturbation]:
-    task, clean = victim.task, dict(zip(test, clean_predictions(victim, test, runtime), strict=True))
+    task, clean = victim.task, dict(zip(test, references(victim, test, runtime), strict=True))
 
     @cache
     def places(target: int | None) -> tuple[dict[Example, str], dict[Example, Tensor | None]]:

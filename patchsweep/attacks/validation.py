@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, islice
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +20,7 @@ from patchsweep.runtime.chunks import ChunkedTable
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.patch import Patch
 from patchsweep.transforms.threat import ThreatModel
-from patchsweep.victims.clean import clean_predictions, with_clean_predictions
+from patchsweep.victims.clean import clean_predictions, references, with_references
 
 # The patched images that judge a patch: without a defense, behind one, and behind a costly one.
 TRIALS, DEFENDED_TRIALS, COSTLY_TRIALS = 256, 128, 32
@@ -36,9 +37,22 @@ class Validation:
     validation: Sequence[Example]
     train: Sequence[Example]
     runtime: Runtime
+    companions: Sequence[Model] = ()  # Further models that the patch is trained on.
 
     def success(self, patch: Patch, spec: PatchSpec) -> tuple[float, int]:
-        """Return the patch's success rate, and the number of patched images behind it."""
+        """Return the patch's mean success rate over the models, and the number of patched images behind it."""
+        results = [self._success(patch, spec)]
+        for other in self.companions:
+            target = None if spec.target is None else other.victim.classes.match(self.model.victim.classes, spec.target)
+            parts = ([e.kept_if_sized(other.victim.image_size) for e in part] for part in (self.validation, self.train))
+            results.append(
+                Validation(other, self.threat, next(parts), next(parts), self.runtime)._success(
+                    patch, replace(spec, target=target)
+                )
+            )
+        return fmean(rate for rate, _ in results), sum(trials for _, trials in results)
+
+    def _success(self, patch: Patch, spec: PatchSpec) -> tuple[float, int]:
         model, victim, runtime = self.model, self.model.victim, self.runtime
         trials = COSTLY_TRIALS if model.is_costly else DEFENDED_TRIALS if is_defended(model) else TRIALS
         examples = self._suitable(self.validation, spec.target, trials)
@@ -61,18 +75,19 @@ class Validation:
 
     def _suitable(self, examples: Sequence[Example], target: int | None, most: int) -> list[Example]:
         """Return the first images on which the patch has something to change."""
-        task, pairs = self.model.victim.task, with_clean_predictions(self.model.victim, examples, self.runtime)
-        patchable = ((e, clean) for e, clean in pairs if task.can_patch(clean, target, self.threat))
+        victim, task, threat = self.model.victim, self.model.victim.task, self.threat
         suitable = (
-            e for e, clean in patchable if not task.is_defeated(clean, task.truth(clean, target, self.threat), target)
+            example
+            for example, reference in with_references(victim, examples, self.runtime)
+            if task.can_patch(reference, target, threat)
+            for clean in clean_predictions(victim, [example], self.runtime)
+            if not task.is_defeated(clean, task.truth(reference, target, threat), target)
         )
         return list(islice(suitable, most))
 
     def _defeats(self, patch: Perturbation, spec: PatchSpec, batch: list[Example], images: Tensor) -> dict[str, Any]:
         victim, device = self.model.victim, self.runtime.device
-        truths = [
-            victim.task.truth(one, patch.target, self.threat) for one in clean_predictions(victim, batch, self.runtime)
-        ]
+        truths = [victim.task.truth(one, patch.target, self.threat) for one in references(victim, batch, self.runtime)]
         victim.to(device)
         predictions = self.model.predict(patch.apply(batch, images.to(device), (), spec.support)[0])
         pairs = zip(predictions, truths, strict=True)

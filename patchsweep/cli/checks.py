@@ -103,7 +103,7 @@ def checked_parts(jobs: list[dict[str, Any]], launcher: Launcher) -> list[list[l
         return [[]]
     # Imported here so that --help and a misspelt key do not wait for PyTorch.
     from patchsweep.commands.evaluate import parts_of
-    from patchsweep.commands.settings import Settings, check_jobs_differ
+    from patchsweep.commands.settings import Settings, check_each, check_jobs_differ
     from patchsweep.evaluation.job import Evaluation
     from patchsweep.runtime.quiet import quieten_libraries
 
@@ -111,14 +111,17 @@ def checked_parts(jobs: list[dict[str, Any]], launcher: Launcher) -> list[list[l
     parsed = [Settings.parse(job["settings"]) for job in jobs]
     check_jobs_differ(parsed)
     _test_alike(jobs, parsed)
+    for job, settings in zip(jobs, parsed, strict=True):
+        if settings.scenario.name is None:  # The report compares jobs by the scenario that they ran.
+            job["settings"]["scenario"]["name"] = job["choices"]["scenario"] = settings.threat.scenario
     for settings in [] if launcher.is_parallel else parsed:
         settings.trainer.check_hardware()
     # This process would keep its share of a GPU for as long as the jobs run.
     on_cpu = {"accelerator": "cpu"} if launcher.is_parallel else {}
+    configs = (job["settings"] | {"trainer": job["settings"]["trainer"] | on_cpu} for job in jobs)
     parts = []
     with progress_bar("Checking jobs", len(jobs), "job", delay=2, show=len(jobs) > 1) as bar:
-        for config, settings in zip((job["settings"] for job in jobs), parsed, strict=True):
-            checked = checked_job(config | {"trainer": config["trainer"] | on_cpu})
+        for checked, settings in zip(check_each(configs, checked_job), parsed, strict=True):
             is_divisible = isinstance(checked, Evaluation)
             parts.append(parts_of(checked, settings.targets_per_job, launcher.is_parallel) if is_divisible else [])  # type: ignore[arg-type]
             bar.update()

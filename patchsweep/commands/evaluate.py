@@ -1,13 +1,17 @@
 """`task=evaluate`: building an evaluation from a job's settings."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from patchsweep.attacks.eot import OptimisedPatch
+from patchsweep.attacks.transfer import TransferAttack
 from patchsweep.commands.settings import Settings
 from patchsweep.errors import InputError
 from patchsweep.evaluation.job import Evaluation
 from patchsweep.victims.accuracy import check_accuracy
+from patchsweep.victims.agreement import check_agreement
 from patchsweep.victims.base import Victim
 from patchsweep.victims.classes import Classes
 
@@ -15,16 +19,17 @@ log = logging.getLogger(__name__)
 TARGETS_PER_JOB = 25
 
 
-def checked(config: dict[str, Any], victim: Victim | None = None) -> Evaluation:
-    """Raise InputError for whatever is wrong with the job, with the cheap checks first. `victim` saves loading it."""
+def checked(config: dict[str, Any], load: Callable[[], Victim] | None = None) -> Evaluation:
+    """Raise InputError for whatever is wrong with the job, with the cheap checks first. `load` gives its victim."""
     settings = Settings.parse(config)
     _check_settings(settings)
-    victim, runtime = victim or settings.victim.load(), settings.runtime()
+    victim, runtime = (load or settings.victim.load)(), settings.runtime()
     settings, replaced = _suited_to(victim, settings)
     attack = settings.attack
     targets = _targets(settings, victim)
     splits = settings.splits(victim, victim.classes.index, fitting=attack.is_fitted)
     check_accuracy(victim, splits, settings.victim.min_accuracy, runtime)
+    check_agreement(victim, splits, settings.victim.min_accuracy, runtime)
     left_out = len(splits.test) - len(usable := attack.select(victim, splits))
     notes = [f"Test images left out for having no attacked version: {left_out}."] * bool(left_out)
     splits = settings.tested(victim, replace(splits, test=usable, notes=splits.notes + notes))
@@ -72,10 +77,13 @@ def _check_settings(settings: Settings) -> None:
 
 
 def _suited_to(victim: Victim, settings: Settings) -> tuple[Settings, str | None]:
-    """Give a victim without a gradient the black-box attack, and return the name of the attack that it replaces.
+    """Return the settings with the attack that will run, and the name of any that it replaces.
 
-    That attack is untargeted on a classifier, so it would not answer a user who names a target.
+    A victim without a gradient gets the black-box attack. That is untargeted on a classifier, so it would not answer
+    a user who names a target.
     """
+    if isinstance(attack := settings.attack, OptimisedPatch) and attack.surrogates:
+        return settings.model_copy(update={"attack": TransferAttack.of(attack)}), None
     is_aimed = not victim.task.places_on_objects and (settings.target.classes is not None or settings.target.sample)
     if is_aimed or (other := settings.attack.without_gradient(victim, settings.threat)) is None or victim.has_gradient:
         return settings, None

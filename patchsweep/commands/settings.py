@@ -1,8 +1,8 @@
 """The whole typed configuration of a job."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -12,7 +12,7 @@ from patchsweep.data.listing import ClassLookup
 from patchsweep.data.source import DataSource
 from patchsweep.data.splits import Splits
 from patchsweep.defenses.base import Defense
-from patchsweep.errors import InputError
+from patchsweep.errors import InputError, UnsuitableDefense
 from patchsweep.evaluation.grid import Grid
 from patchsweep.evaluation.targets import Targets
 from patchsweep.report.tracking import LoggerSettings
@@ -25,6 +25,7 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim, VictimSource
 from patchsweep.victims.finetuning import Finetuning
 
+T = TypeVar("T")
 # The keys of `test` that are no part of its grid.
 ALWAYS_USED = {"images", "batch_size", "controls", "screen", "timed"}
 
@@ -38,7 +39,7 @@ class LocationSettings(Schema):
 
 
 class ScenarioSettings(Schema):
-    name: Scenario
+    name: Scenario | None
     any_class: bool = False
 
 
@@ -82,7 +83,10 @@ class Settings(Schema):
 
     @property
     def threat(self) -> ThreatModel:
-        return ThreatModel(self.transform.support(self.location.name), self.scenario.name, self.scenario.any_class)
+        # An average precision with one patch in an image would mostly measure the objects that have none.
+        is_annotated = self.task == "evaluate" and self.data.for_task(self.victim.task.name).has_boxes
+        scenario = self.scenario.name or ("multi_object" if is_annotated else "single")
+        return ThreatModel(self.transform.support(self.location.name), scenario, self.scenario.any_class)
 
     def runtime(self) -> Runtime:
         make_folder(self.store, "store")
@@ -90,7 +94,7 @@ class Settings(Schema):
 
     def check_defense_suits_victim(self) -> None:
         if self.victim.task.name not in self.defense.tasks:
-            raise InputError(f"defense={self.defense.name} {self.victim.task.defense_advice}")
+            raise UnsuitableDefense(f"defense={self.defense.name} {self.victim.task.defense_advice}")
 
     def checked_threat(self, victim: Victim, splits: Splits) -> ThreatModel:
         """Check the defense for a job that has no attack, and so assumes the Saliuitl paper's size of patch."""
@@ -100,10 +104,7 @@ class Settings(Schema):
 
     def splits(self, victim: Victim, lookup: ClassLookup, *, fitting: bool) -> Splits:
         """Return the data set's images, with its whole test split."""
-        data, is_tuned = (
-            self.data if victim.task.uses_labels else self.data.unlabelled(),
-            len(self.defense.candidates) > 1,
-        )
+        data, is_tuned = self.data.for_task(victim.task.name), len(self.defense.candidates) > 1
         fitting = fitting or self.defense.is_fitted or is_tuned
         return data.splits(self.seed, lookup, test_images=self.test.images, fitting=fitting).kept_if_sized(
             victim.image_size
@@ -113,6 +114,21 @@ class Settings(Schema):
         """Keep up to `test.images` test images, and none that the given patch, defense or victim was trained on."""
         known = self.attack.known_images() | self.defense.known_images() | victim.known_images
         return splits.tested_on(self.test.images, known, near_copies=self.data.join_near_copies is not False)
+
+
+def check_each(configs: Iterable[dict[str, Any]], check: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    """Check each job. The defenses that do not suit their victim are refused together, after the last."""
+    unsuitable = {}
+    for config in configs:
+        try:
+            yield check(config)
+        except UnsuitableDefense as error:
+            unsuitable[config["defense"]["name"], str(error)] = error
+    if len(unsuitable) > 1:
+        reasons = "".join(f"\n- {name}: {reason}" for name, reason in unsuitable)
+        raise InputError(f"These defenses do not suit the victim:{reasons}")
+    if unsuitable:
+        raise unsuitable.popitem()[1]
 
 
 def check_jobs_differ(jobs: Sequence[Settings]) -> None:

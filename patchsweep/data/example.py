@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,17 @@ SHORT_DIGEST = 12
 _photo_for_crops = lru_cache(maxsize=32)(read_photo)
 
 
+class LabelledBox(NamedTuple):
+    """An annotated object, in the pixels of its upright photograph."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+    label: int
+    is_ignored: bool  # A crowd, or a difficult object. Finding it is neither right nor wrong.
+
+
 @dataclass(frozen=True, slots=True)
 class Example:
     path: Path
@@ -30,6 +42,11 @@ class Example:
     is_sized: bool = False  # It has the victim's size, and is not resized or cropped again.
     near_copy_of: str | None = None  # The source that names all the near-copies of this photograph.
     bit_depth: int | None = None  # Of a 16-bit file's values, where the user has said so.
+    objects: tuple[LabelledBox, ...] | None = field(default=None, hash=False)  # None where it has no annotation.
+
+    @property
+    def truth(self) -> int | tuple[LabelledBox, ...] | None:
+        return self.label if self.objects is None else self.objects
 
     @property
     def photograph(self) -> str:

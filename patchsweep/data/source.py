@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -22,6 +22,8 @@ MIN_TRAINING_IMAGES = 2
 
 class DataSource(Schema):
     """The `data` group. A data set implements `read`."""
+
+    labelled_task: ClassVar[str] = "classification"
 
     name: str
     root: UserPath | None
@@ -70,6 +72,14 @@ class DataSource(Schema):
     def unlabelled(self) -> Self:
         return self.model_copy(update={"labels": False})
 
+    def for_task(self, task: str) -> Self:
+        return self if task == self.labelled_task else self.unlabelled()
+
+    @property
+    def has_boxes(self) -> bool:
+        """Whether its test images come with annotated objects."""
+        return False
+
     def required_root(self) -> Path:
         if self.root is None:
             raise InputError(f"data={self.name} needs a folder of images. Add data.root=/path/to/images.")
@@ -78,6 +88,10 @@ class DataSource(Schema):
     def tested_in(self, test_root: Path) -> Path:
         """Return the folder within it that holds the test images."""
         return test_root
+
+    def names_in(self, root: Path) -> tuple[list[str], list[str]]:
+        """Return the data set's images in a folder, and notes on what is left out."""
+        return photograph_names(root, labelled=self.labels)
 
     def labels_of(self, part: Part, lookup: ClassLookup) -> dict[str, int]:
         return folder_labels(*part, lookup)
@@ -100,7 +114,7 @@ class DataSource(Schema):
 
     def _parts(self, root: Path) -> tuple[list[Part], list[str]]:
         """Return the folder's parts in the order train, val, test, and notes on them."""
-        names, notes = photograph_names(root, labelled=self.labels)
+        names, notes = self.names_in(root)
         found = split_parts(root, names, labelled=self.labels)
         if outside := len(names) - sum(len(part.names) for part in found.values()) if found else 0:
             notes.append(f"Images left out for lying outside the folder's own split: {outside:,}.")

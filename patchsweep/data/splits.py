@@ -30,8 +30,9 @@ class Splits:
         return Splits(train, validation, test, self.notes)
 
     def without_test(self) -> "Splits":
-        """Return what a defense may be fitted on."""
-        return replace(self, test=[])
+        """Return what a defense may be fitted on. Its own attacks lie on the victim's boxes, so it needs no others."""
+        train, validation = ([replace(e, objects=None) for e in part] for part in (self.train, self.validation))
+        return Splits(train, validation, [], self.notes)
 
     def tested_on(self, most: int | None, known: Set[str], *, near_copies: bool = True) -> "Splits":
         """Keep up to `most` test images, and none of a photograph that `known_images` lists."""

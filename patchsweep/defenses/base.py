@@ -253,9 +253,12 @@ class DefendedModel:
         return len(set(seen)) > 1
 
     def without_defense(self) -> "DefendedModel":
+        return self.bare(self.victim)
+
+    def bare(self, victim: Victim) -> "DefendedModel":
         from patchsweep.defenses.none import Undefended  # That module needs this one.
 
-        return Undefended(self.victim)
+        return Undefended(victim)
 
     def screen(self, views: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scores and the flags of crops that together cover one picture, for a defense that flags."""

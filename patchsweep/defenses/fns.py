@@ -1,5 +1,6 @@
 """Feature norm suppression (Yu et al., 2023): shrink the unusually long feature vectors inside the victim."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -11,7 +12,7 @@ from torch import Tensor
 from patchsweep.attacks.stand_in import StandIn
 from patchsweep.data.splits import Splits
 from patchsweep.defenses.base import Candidates, DefendedModel, Defense, DefenseState
-from patchsweep.errors import InputError
+from patchsweep.errors import UnsuitableDefense
 from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Many
 from patchsweep.transforms.threat import ThreatModel
@@ -22,7 +23,10 @@ from patchsweep.victims.layers import FeatureEditor
 
 Variant = Literal["clip", "exponential", "gaussian"]
 # The classes of timm's, torchvision's and transformers' residual blocks.
-RESIDUAL_BLOCKS = ("BasicBlock", "Bottleneck", "ResNetBasicLayer", "ResNetBottleNeckLayer")
+RESIDUAL_BLOCKS = re.compile(
+    r"BasicBlock|Bottleneck|\w*ResNet(Basic|BottleNeck)Layer|\w*(Inverted|Edge)Residual|(Fused)?MBConv"
+    r"|EfficientNetBlock|ConvNeXtBlock|CNBlock|ConvNext(V2)?Layer"
+)
 BEFORE_PREDICTION = 1.1
 
 
@@ -54,7 +58,7 @@ def usual_places(victim: Victim) -> dict[str, float]:
     """Return the layers that FNS follows, each with a factor on its limit."""
     model = victim.original
     if not isinstance(model, Darknet):
-        return {name: 1 for name, layer in model.named_modules() if type(layer).__name__ in RESIDUAL_BLOCKS}
+        return {name: 1 for name, layer in model.named_modules() if RESIDUAL_BLOCKS.fullmatch(type(layer).__name__)}
 
     def numbered(kind: type) -> list[int]:
         return [index for index, layer in enumerate(model.layers) if isinstance(layer, kind)]
@@ -72,9 +76,10 @@ class FnsModel(DefendedModel):
         super().__init__(defense, victim, state)
         places = dict.fromkeys(defense.layers, 1.0) or usual_places(victim)
         if not places:
-            raise InputError(
-                f"FNS follows residual blocks, and {victim.name} has none that it knows. Name layers with "
-                "(N, C, H, W) outputs, as in 'defense.layers=[stages.0,stages.1]', or choose another defense."
+            raise UnsuitableDefense(
+                f"FNS follows convolutional residual blocks, and {victim.name} has none that it knows. Name "
+                "layers with (N, C, H, W) outputs, as in 'defense.layers=[stages.0,stages.1]', or choose another "
+                "defense."
             )
         self.factors = list(places.values())
         self.editor = FeatureEditor(victim, list(places), "defense.layers")

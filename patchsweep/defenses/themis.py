@@ -89,7 +89,7 @@ class ThemisModel(DefendedModel):
     def __init__(self, defense: Themis, victim: Victim, state: DefenseState) -> None:
         super().__init__(defense, victim, state)
         self.bound, self.extractor = state.facts["bound"], feature_extractor(victim, defense.layer)
-        self.editor = FeatureEditor(victim, [self.extractor.layer], "defense.layer")
+        self.editor = FeatureEditor(victim, [self.extractor.module_name], "defense.layer")
         stride = round(self.victim.image_size[0] / self.extractor.size[0])
         self.side = min(max(1, int(self.bound // stride)), *self.extractor.size)
 

@@ -18,6 +18,7 @@ from patchsweep.defenses.base import DefendedModel, Defense
 from patchsweep.defenses.none import Undefended
 from patchsweep.errors import InputError
 from patchsweep.evaluation.cost import costs
+from patchsweep.evaluation.detections import write_detections
 from patchsweep.evaluation.evaluator import Evaluator
 from patchsweep.evaluation.examples import COUNT, attacked_images, save_examples, save_stages
 from patchsweep.evaluation.grid import Grid
@@ -30,8 +31,8 @@ from patchsweep.runtime.fingerprints import code_fingerprint, is_shipped, librar
 from patchsweep.runtime.hashing import digest, pixels_digest
 from patchsweep.runtime.settings import Runtime
 from patchsweep.transforms.threat import ThreatModel
-from patchsweep.victims.base import UNMASK, Victim
-from patchsweep.victims.clean import clean_predictions
+from patchsweep.victims.base import Victim
+from patchsweep.victims.clean import missing_from, references
 from patchsweep.victims.screening import Screen
 
 
@@ -67,8 +68,8 @@ class Evaluation:
         for name, count in self._without_objects().items():
             if count == len(self.splits.test):
                 raise InputError(
-                    f"The victim finds no {name} in the {count} test images, so there is nothing to hide. "
-                    "Change the images or target.classes, or lower victim.confidence."
+                    f"{missing_from(self.splits.test)} no {name} in the {count} test images, so there is nothing to "
+                    "hide. Change the images or target.classes, or lower victim.confidence."
                 )
 
     def run(self, folder: Path, part: Sequence[int] | None = None) -> None:
@@ -106,7 +107,7 @@ class Evaluation:
         if type(attack).run is UniversalAttack.run or is_shipped(attack):
             return run()
         # A user's recipe may leave anything out, so the key gets all that the attack was given.
-        images = [(example.identity, example.label) for example in splits.train + splits.validation + splits.test]
+        images = [(example.identity, example.truth) for example in splits.train + splits.validation + splits.test]
         given = digest(
             code_fingerprint(attack),
             asdict(self.threat),
@@ -164,12 +165,14 @@ class Evaluation:
             worst=attack.is_ensemble,
         )
         write_records(folder / layout.RECORDS, rows)
+        if any(example.objects is not None for example in test):
+            write_detections(folder, self.evaluator(model, test, "Ranking boxes"), perturbations, threat)
         if is_defended:
             timed = attacked_images(victim, test, [p for p in perturbations if p.kind == "trained"], threat.support)
             costs(model, islice(timed, self.grid.timed), self.runtime).to_parquet(folder / layout.COSTS)
         shown = list(islice(attacked_images(victim, test, perturbations, threat.support), COUNT))
         left_out = [
-            f"Left out, since the victim finds no {name} in them: {count} of {len(test)} test images."
+            f"Left out, since {missing_from(test).lower()} no {name} in them: {count} of {len(test)} test images."
             for name, count in self._without_objects().items()
             if count
         ]
@@ -177,7 +180,7 @@ class Evaluation:
         if self.replaced_attack:
             warnings.append(
                 f"The victim has no gradient, so attack={attack.name} ran in place of attack={self.replaced_attack}, "
-                f"with a patch of the same area for each image. If it should have one: {UNMASK}"
+                f"with a patch of the same area for each image. {victim.gradient_advice}"
             )
         facts = model.describe()
         outcome = {
@@ -204,7 +207,7 @@ class Evaluation:
         if not self.victim.task.places_on_objects:
             return {}
         targets = {} if self.threat.any_class else {self.victim.classes.names[t]: t for t in self.targets}
-        clean = clean_predictions(self.victim, self.splits.test, self.runtime)
+        clean = references(self.victim, self.splits.test, self.runtime)
         return {
             name: sum(not self.victim.task.can_patch(one, target, self.threat) for one in clean)
             for name, target in (targets.items() or [("object", None)])
@@ -222,7 +225,7 @@ class Evaluation:
             "training_images": len(self.splits.train),
             "test_images": len(test),
             "test_photographs": len({example.photograph for example in test}),
-            "images": digest([[(e.identity, e.label) for e in part] for part in parts]),
+            "images": digest([[(e.identity, e.truth) for e in part] for part in parts]),
             "device": self.runtime.device,
             "precision": self.runtime.trainer.arithmetic,
             "versions": library_versions(),

@@ -20,7 +20,7 @@ from patchsweep.transforms.axes import Cell
 from patchsweep.transforms.placement import Placements
 from patchsweep.transforms.ranges import Support
 from patchsweep.transforms.threat import ThreatModel
-from patchsweep.victims.clean import clean_predictions
+from patchsweep.victims.clean import clean_predictions, references
 
 Columns = dict[str, Any]
 ATTACKS = ("trained", "aware")
@@ -120,11 +120,10 @@ def _clean_columns(evaluator: Evaluator, targets: Sequence[int | None], threat: 
     if isinstance(model, Undefended):
         return columns | {"clean_defended_prediction": clean}
     # Trying every value is costly, and an image that nothing can attack is on no trade-off curve.
-    has_curve = [any(task.can_patch(one, target, threat) for target in set(targets)) for one in own]
+    truths = references(model.victim, examples, evaluator.runtime)
+    has_curve = [any(task.can_patch(one, target, threat) for target in set(targets)) for one in truths]
     trials = [
-        Trial(
-            _unattacked([e for e, is_on in zip(examples, has_curve, strict=True) if is_on == on]), {(): NO_RANGES}, on
-        )
+        Trial(unattacked([e for e, is_on in zip(examples, has_curve, strict=True) if is_on == on]), {(): NO_RANGES}, on)
         for on in (True, False)
     ]
     first, second = (
@@ -133,7 +132,7 @@ def _clean_columns(evaluator: Evaluator, targets: Sequence[int | None], threat: 
     return columns | {name: pc.if_else(has_curve, first[twin], second[twin]) for twin, name in OF_CLEAN.items()}
 
 
-def _unattacked(examples: Sequence[Example]) -> Perturbation:
+def unattacked(examples: Sequence[Example]) -> Perturbation:
     keys = {example: short_key(example.identity) for example in examples}
     return Perturbation("clean", None, {}, keys, lambda _batch, images, *_: (images, None))
 

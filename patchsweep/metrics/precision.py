@@ -1,4 +1,4 @@
-"""Normalised mean average precision (nmAP): COCO's mAP at an IoU of 0.5, with the clean boxes as the truth.
+"""COCO's average precision, through pycocotools, and nmAP: its mean at an IoU of 0.5 against the clean boxes.
 
 The clean boxes score 1 against themselves, so the Saliuitl paper's division by that figure changes nothing.
 """
@@ -24,47 +24,86 @@ RESAMPLES = 200
 StoredBoxes = Sequence[dict[str, float]]
 
 
-def nmaps(rows: pd.DataFrame, *, with_interval: bool) -> pd.DataFrame:
+def nmaps(rows: pd.DataFrame, target: int | None, *, with_interval: bool) -> pd.DataFrame:
     """Return one row per metric, over `rows`, which are the effective attacks of one group."""
-    sources = rows.source.tolist() if with_interval else None
-    estimates = [nmap(rows.clean_boxes.tolist(), rows[column].tolist(), sources) for column in METRICS.values()]
-    return pd.DataFrame(estimates, columns=ESTIMATE).assign(metric=list(METRICS)).astype({"n": "Int64"})
+    sources, truth = rows.source.tolist() if with_interval else None, rows.clean_boxes.tolist()
+    results = {metric: nmap(truth, rows[column].tolist(), sources) for metric, column in METRICS.items()}
+    if target is not None:
+        for metric, column in METRICS.items():
+            results[metric.replace("nmap", "nap")] = nmap(truth, rows[column].tolist(), sources, [target])
+    table = pd.DataFrame(list(results.values()), columns=ESTIMATE)
+    return table.assign(metric=list(results)).astype({"n": "Int64"})
 
 
 def nmap(
-    truth: Sequence[StoredBoxes], found: Sequence[StoredBoxes], sources: Sequence[str] | None = None
+    truth: Sequence[StoredBoxes],
+    found: Sequence[StoredBoxes],
+    sources: Sequence[str] | None = None,
+    classes: Sequence[int] | None = None,
 ) -> list[float]:
     """Return the ESTIMATE. With `sources`, the interval is a bootstrap's over those photographs."""
     if not truth:
         return [np.nan] * len(ESTIMATE)
-    over = scorer(truth, found)
-    value = over(np.arange(len(truth)))
-    groups = list(pd.Series(range(len(truth))).groupby(np.array(sources)).indices.values()) if sources else []
-    draws: Any = random_stream("nmAP").integers(len(groups), size=(RESAMPLES, len(groups))) if groups else []
-    resampled = [over(np.concatenate([groups[index] for index in draw])) for draw in draws]
-    low, high = np.quantile(resampled or [value], [0.025, 0.975])
-    # A sample with no variation, as when every image scores 1, does not bound the rate of those that would not.
-    return [value, *([np.nan] * 2 if high - low < 1e-9 else [min(low, value), max(high, value)]), len(truth)]
+    return estimates(Matches(truth, found, [MATCHING_IOU], classes), sources)[0]
 
 
 def scorer(truth: Sequence[StoredBoxes], found: Sequence[StoredBoxes]) -> Callable[[np.ndarray], float]:
     """Match the boxes once, and return a function from any images' positions to their nmAP."""
-    with contextlib.redirect_stdout(io.StringIO()):  # The library reports every stage.
-        scoring = COCOeval(_coco(truth), _coco(found), "bbox")
-        settings = scoring.params
-        settings.iouThrs, settings.maxDets = np.array([MATCHING_IOU]), [10**6]
-        settings.areaRng, settings.areaRngLbl = settings.areaRng[:1], settings.areaRngLbl[:1]
-        scoring.evaluate()
-    matches = np.array(scoring.evalImgs, object).reshape(-1, len(truth))
+    matches = Matches(truth, found, [MATCHING_IOU])
+    return lambda images: float(matches.average_precision(images)[0])
 
-    def over(images: np.ndarray) -> float:
+
+class Matches:
+    """The boxes of some images, matched once at each of `ious`. The classes are by default those of the truth."""
+
+    def __init__(
+        self,
+        truth: Sequence[StoredBoxes],
+        found: Sequence[StoredBoxes],
+        ious: Sequence[float],
+        classes: Sequence[int] | None = None,
+    ) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):  # The library reports every stage.
+            self._scoring = COCOeval(_coco(truth), _coco(found), "bbox")
+            settings = self._scoring.params
+            settings.iouThrs, settings.maxDets = np.array(ious), [10**6]
+            settings.areaRng, settings.areaRngLbl = settings.areaRng[:1], settings.areaRngLbl[:1]
+            settings.catIds = list(classes or settings.catIds)
+            self._scoring.evaluate()
+        self.images = len(truth)
+        self._matches = np.array(self._scoring.evalImgs, object).reshape(-1, self.images)
+
+    def average_precision(self, images: np.ndarray) -> np.ndarray:
+        """Return the mean over the classes at the first IoU and over all IoUs, for the images at these positions."""
+        scoring = self._scoring
         scoring.params.imgIds = scoring._paramsEval.imgIds = list(range(len(images)))
-        scoring.evalImgs = list(matches[:, images].flat)
+        scoring.evalImgs = list(self._matches[:, images].flat)
         with contextlib.redirect_stdout(io.StringIO()):
             scoring.accumulate()
-        return float(scoring.eval["precision"][scoring.eval["precision"] >= 0].mean())
+        precision = scoring.eval["precision"]  # It is -1 for a class that has no object.
+        if not (known := precision[:, precision[0] >= 0]).size:
+            return np.full(2, np.nan)
+        return np.array([known[0].mean(), known.mean()])
 
-    return over
+    def found(self) -> list[int]:
+        """Return the positions, among all the true boxes, of those that have a match at the first IoU."""
+        rows = (row for row in self._matches.flat if row)
+        return [n - 1 for row in rows for n, match in zip(row["gtIds"], row["gtMatches"][0], strict=True) if match]
+
+
+def estimates(matches: Matches, sources: Sequence[str] | None) -> list[list[float]]:
+    """Return an ESTIMATE for each value of `average_precision`. With `sources`, it has a bootstrap's interval."""
+    values = matches.average_precision(np.arange(matches.images))
+    if np.isnan(values[0]):
+        return [[np.nan] * len(ESTIMATE)] * 2
+    groups = list(pd.Series(range(matches.images)).groupby(np.array(sources)).indices.values()) if sources else []
+    draws: Any = random_stream("nmAP").integers(len(groups), size=(RESAMPLES, len(groups))) if groups else []
+    resampled = [matches.average_precision(np.concatenate([groups[index] for index in draw])) for draw in draws]
+    # A sample with no variation, as when every image scores 1, does not bound the rate of those that would not.
+    return [
+        [value, *([np.nan] * 2 if high - low < 1e-9 else [min(low, value), max(high, value)]), matches.images]
+        for value, low, high in zip(values, *np.nanquantile(resampled or [values], [0.025, 0.975], axis=0), strict=True)
+    ]
 
 
 def _coco(images: Sequence[StoredBoxes]) -> COCO:
@@ -82,5 +121,9 @@ def _coco(images: Sequence[StoredBoxes]) -> COCO:
 
 def _annotation(box: dict[str, float]) -> dict[str, Any]:
     width, height = box["right"] - box["left"], box["bottom"] - box["top"]
-    shape = {"bbox": [box["left"], box["top"], width, height], "area": width * height, "iscrowd": 0}
-    return shape | {"category_id": int(box["class"]), "score": box["score"]}
+    shape = {
+        "bbox": [box["left"], box["top"], width, height],
+        "area": width * height,
+        "iscrowd": int(box.get("ignored", 0)),
+    }
+    return shape | {"category_id": int(box["class"]), "score": box.get("score", 1)}

@@ -102,7 +102,8 @@ def box_metrics(records: Path) -> Tables:
         tables = [rates(rows, by, hit="hidden", trial="patched").assign(metric="hidden_rate")]
         for values, group in trained.groupby(by, dropna=False, observed=True, sort=False):
             effective = group[group.eligible & (group.undefended_prediction != group.clean_prediction)]
-            estimates = precision.nmaps(effective, with_interval=group.cells.iloc[0] == AS_TRAINED)
+            target = int(group.target.iloc[0]) if group.target.nunique() == 1 else None
+            estimates = precision.nmaps(effective, target, with_interval=group.cells.iloc[0] == AS_TRAINED)
             tables.append(estimates.assign(**dict(zip(by, values, strict=True))))
         return pd.concat(tables)
 

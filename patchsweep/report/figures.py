@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from patchsweep.report import cost, curves, defense_figures, heatmaps, stages, stealth, tradeoff, transparency
+from patchsweep.report import cost, curves, defense_figures, heatmaps, recall, stages, stealth, tradeoff, transparency
 from patchsweep.report.plotting import STYLE, Drawing
 from patchsweep.report.sweep import Sweep
 from patchsweep.runtime.files import replacing
@@ -52,6 +52,7 @@ def grids(sweep: Sweep) -> Iterator[Drawing]:
 def _drawings(sweep: Sweep) -> Iterator[Drawing]:
     yield from stealth.drawings(sweep)
     yield from grids(sweep)
+    yield from recall.drawings(sweep)
     yield from tradeoff.drawings(sweep)
     yield from cost.drawings(sweep)
     yield from defense_figures.drawings(sweep)

@@ -79,7 +79,7 @@ class Job:
 
     def figure(self, metric: str = "success_rate", patch: str | None = None, cells: str = AS_TRAINED) -> str:
         """Format a rate with its interval, as a bound if the attack had not converged."""
-        sign = ("≤ " if metric == "robust_accuracy" else "≥ ") * self.is_lower_bound(patch)
+        sign = ("≤ " if metric in ("robust_accuracy", "recall") else "≥ ") * self.is_lower_bound(patch)
         return text if (text := with_interval(self.rates(metric, patch, cells))) == UNDEFINED else sign + text
 
     @property

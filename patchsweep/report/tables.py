@@ -21,6 +21,8 @@ DEFENSE_RATES = {
     "AUROC": "detection_auroc",
 }
 
+PRECISIONS = {"AP50": "ap50", "mAP": "map", "AP50, all classes": "ap50_all", "mAP, all classes": "map_all"}
+
 
 def summary_table(sweep: Sweep, *, public: bool = False) -> pd.DataFrame:
     tables = {job: job.summary for job in sweep.finished}
@@ -92,10 +94,23 @@ def _headline_row(job: Job) -> dict[str, str]:
 
 def _of_detector(job: Job) -> dict[str, str]:
     rows = job.pooled[(job.pooled.cells == AS_TRAINED) & (job.pooled.patch == "trained")]
+    if (rows.metric == "clean_ap50").any():
+        bound = "≤ " * job.is_lower_bound()
+        precisions = {"recall": job.figure("recall")} | {
+            title: f"{job.rates(f'clean_{metric}', 'trained').value.iloc[0]:.3f} → {bound}"
+            + as_fraction(job.rates(f"attacked_{metric}"))
+            for title, metric in PRECISIONS.items()
+        }
+    else:
+        titles = {
+            "adversarial nmAP": "adversarial_nmap",
+            "of the target": "adversarial_nap",
+            "clean nmAP": "clean_nmap",
+        }
+        precisions = {title: as_fraction(rows[rows.metric == metric]) for title, metric in titles.items()}
     return {
         "hidden": job.figure("hidden_rate"),
-        "adversarial nmAP": as_fraction(rows[rows.metric == "adversarial_nmap"]),
-        "clean nmAP": as_fraction(rows[rows.metric == "clean_nmap"]),
+        **precisions,
         "attacked": str(rows[rows.metric == "success_rate"].n.sum()),
         "images": str(job.description["test_images"]),
     }

@@ -15,6 +15,8 @@ RECORDS = "records.parquet"
 HISTORY = "history.parquet"
 EPOCHS = "epochs.parquet"
 COSTS = "costs.parquet"
+ANNOTATIONS = "annotations.parquet"
+DETECTIONS = "detections.parquet"
 EXAMPLES = "examples"
 DETECTOR = "detector.safetensors"
 DEFENSE = "defense.safetensors"
@@ -28,14 +30,14 @@ PAGE = "report.html"
 PATCH_FILE = re.compile(r"(patch|opaque|aware)(-\d+)?\.png")
 REPORT_FILE = re.compile(
     r"((rotation|scale|location|joint|sweep)-(grid|curves|groups|defense)|as-trained|(detector-)?training"
-    r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|stealth(-defenses)?|cost|translucent|gamma)(-\d+)?\.png"
+    r"|obtrusiveness(-classes|-defense)?|tradeoff|stages|stealth(-defenses)?|cost|translucent|gamma|recall)(-\d+)?\.png"
     r"|(summary|pooled|tradeoff|cost|stealth|location-groups|checks)\.csv|(table[12]|leaderboard)\.(csv|md|tex)|report\.html"
 )
 # The files that a job of each task may write, besides its status. A number stands for any.
 JOB_FILES = {
     "evaluate": {
         *(DESCRIPTION, RECORDS, HISTORY, EPOCHS, COSTS, DETECTOR, DEFENSE, "patch-0.png", "opaque-0.png"),
-        *("aware-0.png", "opaque.png", "aware.png"),
+        *("aware-0.png", "opaque.png", "aware.png", ANNOTATIONS, DETECTIONS),
         *(EXAMPLES, f"{EXAMPLES}/0.png", f"{EXAMPLES}/stages-0.safetensors"),
     },
     "scan": {SCAN, BOXES, PASSED_OVER, PAGE, DETECTOR, DEFENSE, EPOCHS, MASKS, f"{MASKS}/row-0.png"},

@@ -5,7 +5,7 @@ import re
 from pathlib import PureWindowsPath
 from typing import Any
 
-PATH_KEY = re.compile(r"(^|[.+_])(root|checkpoint|cfg|path|dir|store|runs|class_names)$")
+PATH_KEY = re.compile(r"(^|[.+_])(root|checkpoint|cfg|path|dir|store|runs|class_names|annotations)$")
 PATH_START = r"(~?/|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\)"
 # The words that start the one list of images in a warning.
 PIXELS_OF = "Over a quarter of the pixels of "

@@ -57,7 +57,6 @@ class Task(ABC):
     default_target: ClassVar[str]
     aim: ClassVar[str]  # What a patch does with its target class, as a word for titles.
     scale_unit: ClassVar[str]  # The length that a patch's scale is a share of.
-    uses_labels: ClassVar[bool]
     places_on_objects: ClassVar[bool]  # Whether the target class and the clean prediction decide where patches go.
     prediction_type: ClassVar[pa.DataType]
     column_suffix: ClassVar[str]  # Ends the names of the records' columns of that type.

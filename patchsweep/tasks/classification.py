@@ -74,7 +74,7 @@ class RandomRegion(Region):
 
 class Classification(Task):
     name, default_target, aim, scale_unit = "classification", "toaster", "target", "shorter image side"
-    uses_labels, places_on_objects, prediction_type = True, False, pa.int32()
+    places_on_objects, prediction_type = False, pa.int32()
     column_suffix = "prediction"
     attack_advice = "needs a detector. Add victim=darknet or victim=detr."
     defense_advice = "is for detectors. On a classifier, the certifiable one is patchcleanser."

@@ -17,8 +17,10 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor, to_pil_image
 
 from patchsweep.errors import InputError, some_of
+from patchsweep.metrics.annotated import annotated_metrics
 from patchsweep.metrics.records import BOXES
 from patchsweep.metrics.summary import box_metrics
+from patchsweep.runtime import layout
 from patchsweep.tasks.base import Predictions, Region, SearchLoss, Size, Task
 from patchsweep.tasks.objectness import Proposals, objectness_loss, score_loss
 from patchsweep.transforms.boxes import CLASS, FIELDS, as_boxes, has_match
@@ -59,7 +61,7 @@ class BoxRegion(Region):
 
 class Detection(Task):
     name, default_target, aim, scale_unit = "detection", "person", "hiding", "box diagonal"
-    uses_labels, places_on_objects, prediction_type = False, True, BOXES
+    places_on_objects, prediction_type = True, BOXES
     column_suffix = "boxes"
     attack_advice = "is for classifiers. Choose hiding, worst_case, per_image, black_box, adaptive, file or folder."
     defense_advice = "is for classifiers. On a detector, the certifiable one is objectseeker."
@@ -107,7 +109,14 @@ class Detection(Task):
 
         right = found("prediction")
         answers = [0 if count is None else len(own) for own, count in zip(patched, right, strict=True)]
-        hidden = [None if own is None else count != len(own) for own, count in zip(objects, right, strict=True)]
+
+        def is_hidden(own: Tensor | None, clean: Any, boxes: Any) -> bool | None:
+            """An annotated object that the victim misses unaided has not been hidden by a patch."""
+            if own is None or not len(seen := own[has_match(own, self.from_plain(clean))]):
+                return None
+            return not has_match(seen, self.from_plain(boxes or [])).all()
+
+        hidden = [*map(is_hidden, objects, *(predictions[n].to_pylist() for n in ("clean_prediction", "prediction")))]
         counts = {
             "answers": answers,
             "right_answers": right,
@@ -123,7 +132,8 @@ class Detection(Task):
         return int((~has_match(truth, prediction)).sum())
 
     def metrics(self, records: Path) -> list[tuple[pd.DataFrame, pd.DataFrame]]:
-        return [box_metrics(records)]
+        is_annotated = records.with_name(layout.ANNOTATIONS).exists()
+        return [box_metrics(records), *([annotated_metrics(records.parent)] if is_annotated else [])]
 
     def objects(self, clean: Tensor, target: int | None, threat: ThreatModel) -> Tensor:
         return boxes_to_patch(clean, None if threat.any_class else target, threat.scenario)

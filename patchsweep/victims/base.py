@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, Self
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional
 
 from patchsweep.errors import InputError
 from patchsweep.runtime.devices import bytes_kept_for_gradient, float32_arithmetic
@@ -24,8 +25,8 @@ from patchsweep.victims.prepare import gradient_of, prepare, tensors_of
 from patchsweep.victims.preprocessing import Preprocessing
 
 UNMASK = (
-    "Take rounding, no_grad, inference_mode and detach out of its forward (x + (x.round() - x).detach() rounds and "
-    "keeps the gradient), or use attack=black_box, which needs none and has no target."
+    "If it should have one, take rounding, no_grad, inference_mode and detach out of its forward (x + (x.round() - x)"
+    ".detach() rounds and keeps the gradient). attack=black_box needs none, and has no target."
 )
 
 
@@ -36,6 +37,7 @@ class Victim(nn.Module, ABC):
     usual_layer: ClassVar[str]  # What `early_layer` looks for, in words.
     # Whether the mean and the std came with the weights, and so cannot be a wrong guess.
     has_own_normalisation = False
+    gradient_advice = UNMASK
     mean: Tensor
     std: Tensor
 
@@ -83,6 +85,10 @@ class Victim(nn.Module, ABC):
     def response(self) -> Tensor:
         """Return some outputs for the probe. They tell apart models whose weights agree and whose code does not."""
 
+    @abstractmethod
+    def class_count(self) -> int:
+        """Return the number of classes that the outputs have."""
+
     def record(self) -> dict[str, Any]:
         """Return what a saved defense needs to load this victim again."""
         return {"victim": self.name, "source": self.source}
@@ -104,6 +110,10 @@ class Victim(nn.Module, ABC):
 
     def forward(self, images: Tensor, *, unprepared: bool = False) -> Any:
         return (self.original.to(self.device) if unprepared else self.model)(self.normalised(images))
+
+    def at_any_size(self, images: Tensor) -> Any:
+        """Return the outputs for images that were prepared for another victim."""
+        return self(functional.interpolate(images, self.image_size, mode="bilinear"))
 
     def outputs(self, images: Tensor, *, unprepared: bool = False) -> Any:
         """Return the outputs that results rest on: in float32, with no gradient."""
@@ -165,7 +175,8 @@ class Victim(nn.Module, ABC):
         """Refuse a model without a gradient, since a patch would learn nothing and it would pass for robust."""
         if not self.has_gradient:
             raise InputError(
-                f"The scores of {self.name} have no gradient, so no patch can be made against it. {UNMASK}"
+                f"The scores of {self.name} have no gradient, so no patch can be made against it. "
+                + self.gradient_advice
             )
 
     def add_response_to_fingerprint(self) -> None:

@@ -1,10 +1,10 @@
-"""Loading a user's own weights into a timm architecture, so that every tensor of their model is accounted for."""
+"""Loading a user's own weights into an architecture, so that every tensor of their model is accounted for."""
 
 import logging
 import re
 import sys
 from collections import Counter
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
@@ -53,28 +53,45 @@ def load_checkpoint(name: str, path: Path, key: str | None, image_size: tuple[in
     image_size = image_size or recorded_image_size(content)
     model = _create(name, image_size)
     try:
-        tensors = dict(named_tensors(content))
-        # Beside a state dict, and not in it, a single number is a score or a counter.
-        if any(isinstance(content.get(_top(tensor)), Mapping) for tensor in tensors):
-            tensors = {n: value for n, value in tensors.items() if "." in n or value.ndim or _is_statistic(n, value)}
-        prefix, weights, others = _network(tensors, model.state_dict().keys(), key)
+        prefix, weights, others = _network(_tensors(content), model.state_dict().keys(), key)
         normalisation = _take_normalisation(weights, others)
         weights = _in_timms_layout(weights, model)
         model, is_grey = _fitted_to(weights, model, name, image_size)
         normalisation = normalisation or _take_normalisation(recorded_normalisation(content, is_grey=is_grey))
-        if left_over := [other for other, value in others.items() if not _is_training_state(other, value)]:
-            raise InputError(
-                f"holds {some_of(left_over, 4)} beside the weights of {name}, so that architecture alone is not your "
-                "model. Load it as a victim of your own (docs/extending.md). "
-                f"Only if they play no part in its predictions, add victim.checkpoint_key={prefix.rstrip('.')}"
-            )
-        _check_match(weights, model, name, is_averaged=AVERAGED.search(prefix.lower()) is not None)
+        _check_match(weights, others, model, name, prefix)
     except InputError as error:
         raise InputError(f"victim.checkpoint={path} {error}") from error
     if others:
         log.info("The checkpoint's training state is not loaded: %s", some_of(others, 3))
     model.load_state_dict(weights, strict=False)
     return Checkpoint(model, normalisation, recorded_classes(content), is_grey, image_size)
+
+
+def load_into(build: Callable[[int | None], Any], name: str, path: Path, key: str | None, classes: int) -> Checkpoint:
+    """Do the same for another library. `build` takes a number of classes, or None for its usual `classes`."""
+    content, model = read_checkpoint(path), build(None)
+    try:
+        prefix, weights, others = _network(_tensors(content), (usual := model.state_dict()).keys(), key)
+        normalisation = _take_normalisation(weights, others) or _take_normalisation(
+            recorded_normalisation(content, is_grey=False)
+        )
+        # Every head's outputs are a multiple of the classes.
+        heads = [n for n, own in weights.items() if n in usual and own.shape[:1] != usual[n].shape[:1]]
+        if len(counts := {classes * len(weights[n]) / len(usual[n]) for n in heads}) == 1:
+            model = build(max(1, round(counts.pop())))
+        _check_match(weights, others, model, name, prefix)
+    except InputError as error:
+        raise InputError(f"victim.checkpoint={path} {error}") from error
+    model.load_state_dict(weights, strict=False)
+    return Checkpoint(model, normalisation, recorded_classes(content), False, recorded_image_size(content))
+
+
+def _tensors(content: Mapping[str, Any]) -> Weights:
+    tensors = dict(named_tensors(content))
+    # Beside a state dict, and not in it, a single number is a score or a counter.
+    if any(isinstance(content.get(_top(tensor)), Mapping) for tensor in tensors):
+        return {n: value for n, value in tensors.items() if "." in n or value.ndim or _is_statistic(n, value)}
+    return tensors
 
 
 def _create(name: str, image_size: tuple[int, int] | None, **options: Any) -> Any:
@@ -205,7 +222,13 @@ def _fitted_to(weights: Weights, model: Any, name: str, image_size: tuple[int, i
     return model, channels == {1}
 
 
-def _check_match(weights: Weights, model: Any, name: str, *, is_averaged: bool) -> None:
+def _check_match(weights: Weights, others: Weights, model: Any, name: str, prefix: str) -> None:
+    if left_over := [other for other, value in others.items() if not _is_training_state(other, value)]:
+        raise InputError(
+            f"holds {some_of(left_over, 4)} beside the weights of {name}, so that architecture alone is not your "
+            "model. Load it as a victim of your own (docs/extending.md). "
+            f"Only if they play no part in its predictions, add victim.checkpoint_key={prefix.rstrip('.')}"
+        )
     needed, given = (
         {key: value.shape for key, value in state.items() if "num_batches_tracked" not in key}
         for state in (model.state_dict(), weights)
@@ -214,11 +237,11 @@ def _check_match(weights: Weights, model: Any, name: str, *, is_averaged: bool) 
     reshaped = [key for key in needed if given.get(key, needed[key]) != needed[key]]
     if not (extra or missing or reshaped):
         return
-    if is_averaged and not (extra or reshaped):
+    if AVERAGED.search(prefix.lower()) and not (extra or reshaped):
         advice = "Its averaged weights are incomplete. Choose the others with victim.checkpoint_key=."
     elif len(extra + missing + reshaped) > len(needed) / 4:
         advice = "Set victim.name to the architecture that it was trained with."
-    elif model.pretrained_cfg.get("fixed_input_size") and any(re.search("pos|token", key) for key in reshaped):
+    elif any(re.search("pos|token", key) for key in reshaped):
         advice = "It was trained on images of another size: set victim.input_size to that."
     else:
         advice = "If your model has layers of its own, load it as a victim of your own (docs/extending.md)."

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from patchsweep.errors import InputError, some_of
 
-# Training scripts save their arguments beside the weights. Objects of these kinds are read as empty stand-ins.
+# Training scripts save their arguments beside the weights. Objects of these kinds are not built.
 SETTINGS_TYPES = re.compile(
     r"(pathlib|omegaconf|datetime|typing)\..+|types\.SimpleNamespace|collections\.defaultdict"
     r"|torch\.torch_version\.TorchVersion|builtins\.(dict|list|int|float|str|bool|tuple)"
@@ -28,15 +28,20 @@ SIZE_KEYS = ("crop_size", "val_crop_size", "input_size", "img_size", "image_size
 CLASS_KEYS = ("classes", "class_names", "class_to_idx", "idx_to_class", "id2label", "label2id")
 
 
-class _StandIn:
+class Inert:
+    """Takes the place of a pickled object. It keeps the object's attributes as `state`, and runs none of its code."""
+
+    state: Any = None
+
     def __init__(self, *_: object) -> None:
         pass
 
-    def __setstate__(self, _: object) -> None:
-        pass
+    def __setstate__(self, state: object) -> None:
+        self.state = state
 
 
-def read_checkpoint(path: Path) -> Mapping[str, Any]:
+def read_checkpoint(path: Path, inert: re.Pattern[str] = SETTINGS_TYPES) -> Mapping[str, Any]:
+    """Read a dictionary of tensors and plain values. Objects whose type's name matches `inert` become Inert."""
     if not path.is_file():
         raise InputError(f"victim.checkpoint={path} is not a file. Give the path of a state dict or safetensors file.")
     advice = "Save it with torch.save(model.state_dict(), path) or as safetensors."
@@ -50,15 +55,13 @@ def read_checkpoint(path: Path) -> Mapping[str, Any]:
             return load_file(path)
         if start.startswith(b"PK"):
             others = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        stand_ins = [(_StandIn, name) for name in others if SETTINGS_TYPES.fullmatch(name)]
+        stand_ins = [(Inert, name) for name in others if inert.fullmatch(name)]
         with torch.serialization.safe_globals([argparse.Namespace, *NUMPY_TYPES, *stand_ins]), path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged or foreign file fails in ways that differ by format.
         if "torchscript" in str(error).lower():
             raise InputError(f"victim.checkpoint={path} is TorchScript, which is a program. {advice}") from error
-        if unsafe := [
-            name for name in others if not (SETTINGS_TYPES.fullmatch(name) or name.startswith(("numpy", "argparse")))
-        ]:
+        if unsafe := [name for name in others if not (inert.fullmatch(name) or name.startswith(("numpy", "argparse")))]:
             raise InputError(
                 f"victim.checkpoint={path} holds more than tensors and plain values: {some_of(unsafe, 3)}. "
                 f"Loading those could run code. {advice}"

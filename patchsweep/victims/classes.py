@@ -76,6 +76,16 @@ class Classes:
         moved = [self.names[index] for index, found in places if found and index not in found]
         return [] if len(self) >= 1000 and len(moved) <= DISAGREEING_SHARE * len(self) else moved
 
+    def match(self, other: "Classes", index: int) -> int:
+        """Return our index of `other`'s class."""
+        return index if self.has_order_of(other) else self.index(other.names[index])
+
+    def has_order_of(self, other: "Classes") -> bool:
+        """Say whether both list the same classes alike. Classes without names are taken to."""
+        shared = sum(map(bool, other._places_of(self)))
+        is_comparable = 2 * shared > len(self) or not (any(self.aliases) and any(other.aliases))
+        return len(self) == len(other) and is_comparable and not self.misplaced_in(other)
+
     def _places_of(self, other: "Classes") -> list[set[int]]:
         """Return, for each of `other`'s classes, our indices that share its id or else its name."""
         keys = (sorted(map(_simplified, names), key=lambda key: not WORDNET_ID.match(key)) for names in other.aliases)

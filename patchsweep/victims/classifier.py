@@ -54,6 +54,9 @@ class Classifier(Victim):
     def early_layer(self) -> str | None:
         return next((name for name, layer in self.original.named_modules() if isinstance(layer, nn.MaxPool2d)), None)
 
+    def class_count(self) -> int:
+        return self.outputs(self.probe()).shape[1]
+
     def response(self) -> Tensor:
         return self.outputs(self.probe())[0, :32].cpu()
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
 
-from patchsweep.errors import InputError
+from patchsweep.errors import InputError, UnsuitableDefense
 from patchsweep.runtime.devices import without_cudnn
 from patchsweep.tasks.base import Predictions
 from patchsweep.victims.base import Victim
-from patchsweep.victims.layers import channel_sums_of, early_layers, find_layers
+from patchsweep.victims.layers import channel_sums_of, early_layers, find_layers, first_coarse_convolution
 
 PROBES_TOGETHER, STRIP = 8, 32
+# Before a layer's name, this asks for the sum of absolute values. Without an activation, the signs would cancel.
+ABSOLUTE = "abs:"
 
 
 class FeatureExtractor:
@@ -21,7 +23,9 @@ class FeatureExtractor:
 
     def __init__(self, victim: Victim, layer: str | None) -> None:
         self.victim, self.layer = victim, layer or _default_layer(victim)
+        self.module_name = self.layer.removeprefix(ABSOLUTE)
         self._module, self._unprepared = self._locate()
+        self._sums = partial(channel_sums_of, [self._module], absolute=self.layer.startswith(ABSOLUTE))
         self._rows, self._columns = self._lines_seen(2), self._lines_seen(3)
         if max(self._rows.float().mean(), self._columns.float().mean()) >= 1 / 2:
             raise InputError(
@@ -35,19 +39,19 @@ class FeatureExtractor:
 
     def __call__(self, images: Tensor) -> tuple[Predictions, Tensor]:
         """Return the victim's predictions and the (N, h, w) maps."""
-        with channel_sums_of([self._module]) as collected:
+        with self._sums() as collected:
             outputs = self.victim.outputs(images, unprepared=self._unprepared)
         return self.victim.decode(outputs), collected[self._module]
 
     def maps(self, images: Tensor) -> Tensor:
         """Return the maps alone, for the price of the layers up to this one."""
-        with channel_sums_of([self._module], stop=True) as collected:
+        with self._sums(stop=True) as collected:
             self.victim.outputs(images, unprepared=self._unprepared)
         return collected[self._module]
 
     def tracked_maps(self, images: Tensor) -> Tensor:
         """Return the maps with their gradient."""
-        with channel_sums_of([self._module], stop=True) as collected:
+        with self._sums(stop=True) as collected:
             self.victim(images, unprepared=self._unprepared)
         return collected[self._module]
 
@@ -57,7 +61,7 @@ class FeatureExtractor:
 
     def _locate(self) -> tuple[nn.Module, bool]:
         """If no prepared layer gives the named one's output, the unprepared model has to run."""
-        [named], [twin] = find_layers(self.victim, [self.layer], "defense.layer")
+        [named], [twin] = find_layers(self.victim, [self.module_name], "defense.layer")
         return (named, True) if twin is None else (twin, False)
 
     def _lines_seen(self, dimension: int) -> Tensor:
@@ -79,7 +83,7 @@ class FeatureExtractor:
         probes = torch.where(lines, torch.nan, 0.5)[:, None, :, None].expand(-1, 3, -1, across)
         model = self.victim.original if self._unprepared else self.victim.model
         # cuDNN may convolve through a transform, which would spread NaN further.
-        with channel_sums_of([self._module], stop=True) as collected, torch.no_grad(), without_cudnn():
+        with self._sums(stop=True) as collected, torch.no_grad(), without_cudnn():
             model(self.victim.normalised((probes if dimension == 2 else probes.mT).to(self.victim.device)))
         return collected[self._module].isnan().any(dim=2 if dimension == 2 else 1).cpu()
 
@@ -89,9 +93,9 @@ feature_extractor: Callable[[Victim, str | None], FeatureExtractor] = lru_cache(
 
 
 def _default_layer(victim: Victim) -> str:
-    if layer := victim.early_layer():
-        return layer
-    raise InputError(
-        f"{victim.name} has no {victim.usual_layer} to take the feature map from. "
+    if layer := victim.early_layer() or first_coarse_convolution(victim):
+        return ABSOLUTE * isinstance(victim.original.get_submodule(layer), nn.Conv2d) + layer
+    raise UnsuitableDefense(
+        f"{victim.name} has no {victim.usual_layer} and no strided convolution to take the feature map from. "
         f"Set defense.layer to an early layer, such as {early_layers(victim)}."
     )

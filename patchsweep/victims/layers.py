@@ -1,5 +1,6 @@
 """Reaching a victim's layers by the names that they have in the model that the user gave."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -23,13 +24,15 @@ class _Reached(Exception):
 
 
 @contextmanager
-def channel_sums_of(modules: list[nn.Module], *, stop: bool = False) -> Iterator[dict[nn.Module, Tensor]]:
+def channel_sums_of(
+    modules: list[nn.Module], *, stop: bool = False, absolute: bool = False
+) -> Iterator[dict[nn.Module, Tensor]]:
     """Collect the channel sum of each module's first (N, C, H, W) output."""
     collected: dict[nn.Module, Tensor] = {}
 
     def collect(module: nn.Module, _inputs: object, output: object) -> None:
         if module not in collected and isinstance(output, Tensor) and output.ndim == 4:
-            collected[module] = output.sum(dim=1)
+            collected[module] = (output.abs() if absolute else output).sum(dim=1)
             if stop:
                 raise _Reached
 
@@ -51,6 +54,16 @@ def find_layers(victim: Victim, layers: Sequence[str], key: str) -> tuple[list[n
             raise InputError(f"{key}={layer} gives no (N, C, H, W) feature map. Try {early_layers(victim)}.")
     modules = [named[layer] for layer in layers]
     return modules, [next((m for m, sums in offered.items() if _agree(sums, wanted[own])), None) for own in modules]
+
+
+def first_coarse_convolution(victim: Victim) -> str | None:
+    """Return the first convolution with a stride of four or more in all. In a transformer it embeds the tokens."""
+    layers = victim.original.named_modules()
+    names: dict[nn.Module, str] = {module: name for name, module in layers if isinstance(module, nn.Conv2d)}
+    with channel_sums_of(list(names)) as maps:
+        victim.outputs(victim.probe(), unprepared=True)
+    most = math.ceil(victim.image_size[0] / 4)
+    return next((names[module] for module, one in maps.items() if 1 < one.shape[1] <= most), None)
 
 
 def early_layers(victim: Victim) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 
 from patchsweep.errors import InputError, first_line
 from patchsweep.schema import UserPath
-from patchsweep.victims.base import VictimSource
+from patchsweep.victims.base import Victim, VictimSource
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
 from patchsweep.victims.object_detector import BoxThresholds, ObjectDetector
@@ -29,20 +29,26 @@ UNNORMALISED = {
 IMAGENET_CLASSES = 1000
 
 
-class ModuleVictim(VictimSource, InputSettings):
-    module: InstanceOf[nn.Module]
+class OwnClassifier(VictimSource, InputSettings):
     class_names: tuple[str, ...] | UserPath | None
 
-    def load(self) -> Classifier:
-        victim = victim_from(self.module, self.over(UNNORMALISED), None, self.class_names)
+    def wrap(self, module: nn.Module, name: str | None = None) -> Classifier:
+        victim = victim_from(module, self.over(UNNORMALISED), None, self.class_names, name)
         if not any("toaster" in names for names in victim.classes.aliases):
             victim.default_target = victim.classes.names[0]
-        if self.mean is None and any(getattr(self.module, "pretrained_cfg", {}).get("mean", ())):
-            mean, std = (list(self.module.pretrained_cfg[key]) for key in ("mean", "std"))  # type: ignore[index]
+        if self.mean is None and any(getattr(module, "pretrained_cfg", {}).get("mean", ())):
+            mean, std = (list(module.pretrained_cfg[key]) for key in ("mean", "std"))  # type: ignore[index]
             victim.warnings.append(
                 f"The model got images in [0, 1], and timm says that it expects victim.mean={mean} victim.std={std}."
             )
         return victim
+
+
+class ModuleVictim(OwnClassifier):
+    module: InstanceOf[nn.Module]
+
+    def load(self) -> Classifier:
+        return self.wrap(self.module)
 
 
 def victim_from(
@@ -56,19 +62,22 @@ def victim_from(
     model = _private_copy(model)
     parts = (name or type(model).__name__, model, preprocessing, Classes([]))
     victim = ObjectDetector(*parts, thresholds) if thresholds else Classifier(*parts)
-    outputs = victim.outputs(victim.probe())
-    count = (outputs.scores if thresholds else outputs).shape[-1]
-    if isinstance(class_names, Path):
-        victim.classes = Classes.from_file(class_names, count)
-    elif class_names:
-        if len(class_names) != count:
-            raise InputError(f"victim.class_names has {len(class_names)} names, and the model has {count} outputs.")
-        victim.classes = Classes([[one] for one in class_names])
-    else:
-        is_imagenet = count == IMAGENET_CLASSES and not thresholds
-        victim.classes = Classes.imagenet("imagenet-1k") if is_imagenet else Classes.numbered(count)
+    victim.classes = usual_classes(victim, class_names)
     victim.add_response_to_fingerprint()
     return victim
+
+
+def usual_classes(victim: Victim, class_names: Path | Sequence[str] | None) -> Classes:
+    """Return the given names or, for a model that has none of its own, ImageNet's or none."""
+    count = victim.class_count()
+    if isinstance(class_names, Path):
+        return Classes.from_file(class_names, count)
+    if class_names:
+        if len(class_names) != count:
+            raise InputError(f"victim.class_names has {len(class_names)} names, and the model has {count} outputs.")
+        return Classes([[one] for one in class_names])
+    is_imagenet = count == IMAGENET_CLASSES and isinstance(victim, Classifier)
+    return Classes.imagenet("imagenet-1k") if is_imagenet else Classes.numbered(count)
 
 
 def _private_copy(model: Any) -> nn.Module:

@@ -1,8 +1,9 @@
 """A victim whose outputs are box proposals."""
 
+import copy
 from abc import abstractmethod
 from itertools import islice
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import Field
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torchvision.ops import clip_boxes_to_image
 
 from patchsweep.errors import InputError
+from patchsweep.runtime.devices import to_device_of
 from patchsweep.runtime.hashing import digest
 from patchsweep.schema import Schema
 from patchsweep.tasks import DETECTION
@@ -21,6 +23,8 @@ from patchsweep.victims.classes import Classes
 from patchsweep.victims.preprocessing import Preprocessing
 
 MOST_BOXES = 100
+# For an average precision, the best so many scores above this threshold go into the suppression.
+RANKING_CONFIDENCE, MOST_RANKED = 0.001, 3000
 
 
 class BoxThresholds(Schema):
@@ -32,6 +36,7 @@ class BoxThresholds(Schema):
 
 class ObjectDetector(Victim):
     task, usual_layer = DETECTION, "second spatial layer"
+    ranks_all_classes = False
 
     def __init__(
         self,
@@ -63,16 +68,33 @@ class ObjectDetector(Victim):
         corners, scores, *objectness = super().forward(images, unprepared=unprepared)
         return Proposals(corners, scores, objectness[0] if objectness else scores.amax(dim=2))
 
+    def at_any_size(self, images: Tensor) -> Proposals:
+        proposals, (height, width) = super().at_any_size(images), self.image_size
+        factors = to_device_of([images.shape[3] / width, images.shape[2] / height] * 2, proposals.corners)
+        return proposals._replace(corners=proposals.corners * factors)
+
     def decode(self, outputs: Proposals) -> list[Tensor]:
         """Each proposal stands for its best class. Boxes are cut to the image, and those under a pixel are dropped."""
         corners = clip_boxes_to_image(outputs.corners, self.image_size)
-        scores, classes = outputs.scores.max(dim=2)
+        if self.ranks_all_classes:
+            scores, places = outputs.scores.flatten(1).topk(min(MOST_RANKED, outputs.scores[0].numel()))
+            classes = places % (count := outputs.scores.shape[2])
+            corners = corners.take_along_dim(places[..., None] // count, dim=1)
+        else:
+            scores, classes = outputs.scores.max(dim=2)
         chosen = (scores > self.thresholds.confidence) & (corners[..., 2:] - corners[..., :2] >= 1).all(dim=2)
         rows = torch.cat([corners, scores[..., None], classes[..., None]], dim=2).cpu()
         return [
             non_max_suppression(r[c], self.thresholds.nms_iou)[:MOST_BOXES]
             for r, c in zip(rows, chosen.cpu(), strict=True)
         ]
+
+    def for_ranking(self) -> Self:
+        """Return the same network as benchmarks run it: with a low threshold, and each class of each proposal."""
+        other = copy.copy(self)
+        other.thresholds = BoxThresholds(confidence=RANKING_CONFIDENCE, nms_iou=self.thresholds.nms_iou)
+        other.ranks_all_classes, other.fingerprint = True, digest(self.fingerprint, "ranking")
+        return other
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"decision": self.thresholds.model_dump()}
@@ -89,6 +111,9 @@ class ObjectDetector(Victim):
             is_alone = [other for other in spatial if other.startswith(f"{block}.")] == [name]
             return block if is_alone and isinstance(layers[block], nn.Sequential) else name
         return None
+
+    def class_count(self) -> int:
+        return self.outputs(self.probe()).scores.shape[2]
 
     def response(self) -> Tensor:
         proposals = self.outputs(self.probe())

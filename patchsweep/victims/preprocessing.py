@@ -78,10 +78,16 @@ class Preprocessing:
 
     def in_photograph(self, corners: Tensor, height: int, width: int) -> Tensor:
         """Map (n, 4) boxes of a detector's input to the pixels of its photograph."""
-        corner, size, whole = (
-            corners.new_tensor(pair * 2) for pair in (*self._picture_within_bars(height, width), (width, height))
-        )
+        corner, size, whole = self._frames(corners, height, width)
         return ((corners - corner) / size).clamp(0, 1) * whole
+
+    def in_input(self, corners: Tensor, height: int, width: int) -> Tensor:
+        """Map (n, 4) boxes of a photograph to the pixels of a detector's input."""
+        corner, size, whole = self._frames(corners, height, width)
+        return corner + corners / whole * size
+
+    def _frames(self, like: Tensor, height: int, width: int) -> list[Tensor]:
+        return [like.new_tensor(pair * 2) for pair in (*self._picture_within_bars(height, width), (width, height))]
 
     def _picture_within_bars(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
         """Return the picture's left and top, and its width and height."""
@@ -98,14 +104,18 @@ def _for_each_colour(value: Any) -> Any:
     return list(values) * 3 if len(values) == 1 else value
 
 
+Mean = Annotated[tuple[float, float, float], BeforeValidator(_for_each_colour)]
+Std = Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(_for_each_colour)]
+
+
 class InputSettings(Schema):
     """A classifier's preprocessing as users set it."""
 
     input_size: Size | None
     crop_pct: Annotated[float, Field(ge=0.1, le=1)] | None
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None
-    mean: Annotated[tuple[float, float, float], BeforeValidator(_for_each_colour)] | None
-    std: Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat], BeforeValidator(_for_each_colour)] | None
+    mean: Mean | None
+    std: Std | None
 
     @property
     def image_size(self) -> tuple[int, int] | None:

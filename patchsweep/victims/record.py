@@ -13,12 +13,26 @@ from patchsweep.runtime.files import read_about, read_json, write_json, write_te
 from patchsweep.runtime.privacy import is_path, last_part
 from patchsweep.victims.base import Victim
 from patchsweep.victims.darknet.source import DarknetVictim
-from patchsweep.victims.detr import DetrVictim
+from patchsweep.victims.hf_classifier import HfClassifier
+from patchsweep.victims.hf_detector import DetrVictim, HfDetector
+from patchsweep.victims.onnx_models import OnnxClassifier, OnnxDetector
 from patchsweep.victims.preprocessing import Preprocessing
+from patchsweep.victims.source import FROM_FOLDERS
 from patchsweep.victims.timm_victim import TimmVictim
+from patchsweep.victims.torchvision_detectors import TorchvisionDetector
+from patchsweep.victims.torchvision_models import TorchvisionClassifier
+from patchsweep.victims.ultralytics_yolo import UltralyticsVictim
 
 # The groups of settings that may hold paths.
 PRIVATE = ("source", "defense")
+# The list is closed, because a file must not be able to name code to run.
+KINDS: dict[str, Any] = {
+    source.kind: source
+    for source in (
+        *(TimmVictim, HfClassifier, TorchvisionClassifier, OnnxClassifier),
+        *(DarknetVictim, DetrVictim, HfDetector, TorchvisionDetector, UltralyticsVictim, OnnxDetector),
+    )
+}
 
 
 def identity_of(victim: Victim) -> dict[str, Any]:
@@ -88,10 +102,8 @@ def load_victim(path: Path, about: dict[str, Any]) -> Victim:
             source[key] = found
     if "name" in source:
         beside = path.with_name(Path(source["name"]).name)
-        source["name"] = str(beside) if kind == "detr" and beside.is_dir() else local["name"]
-    # The list is closed, because a file must not be able to name code to run.
-    kinds: dict[str, Any] = {"timm": TimmVictim, "darknet": DarknetVictim, "detr": DetrVictim}
-    return kinds[kind].parse(source | {"class_names": None}).load()
+        source["name"] = str(beside) if kind in FROM_FOLDERS and beside.is_dir() else local["name"]
+    return KINDS[kind].parse(source | {"class_names": None}).load()
 
 
 def _noted(path: Path, about: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -17,30 +16,36 @@ from torch import nn
 
 from patchsweep.data.splits import known_images
 from patchsweep.errors import InputError, first_line, some_of, suggestion
-from patchsweep.runtime.files import modified, read_about
+from patchsweep.runtime.files import read_about
 from patchsweep.runtime.privacy import public_name
 from patchsweep.schema import UserPath
-from patchsweep.victims.base import VictimSource
 from patchsweep.victims.checkpoint import Checkpoint, load_checkpoint
 from patchsweep.victims.class_file import aliases_from
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
+from patchsweep.victims.hf_classifier import HfClassifier
 from patchsweep.victims.preprocessing import InputSettings, Preprocessing
+from patchsweep.victims.source import StoredVictim
+
+PLACED_NAME = re.compile(r"(hf[-_]hub|local-dir):.+")
 
 
-class TimmVictim(VictimSource, InputSettings):
+class TimmVictim(StoredVictim, InputSettings):
+    kind = "timm"
+
     name: str
     checkpoint: UserPath | None
     checkpoint_key: str | None = None
     class_names: UserPath | None
 
-    def load(self) -> Classifier:
-        return _load(self, modified(self.checkpoint, self.class_names))
+    def build(self) -> Classifier:
+        # No name of timm's has a slash, except after hf-hub: or local-dir:.
+        if "/" in self.name and not PLACED_NAME.fullmatch(self.name) and not self.checkpoint:
+            return HfClassifier(**self.model_dump(include=set(HfClassifier.model_fields))).build()
+        return _load(self)
 
 
-@lru_cache(maxsize=1)
-def _load(settings: TimmVictim, _modified: object) -> Classifier:
-    """The last victim stays loaded while its file is unchanged, since most sweeps use one."""
+def _load(settings: TimmVictim) -> Classifier:
     _check_name(settings.name)
     name, tuned, recorded = public_name(settings.name), {}, None
     if settings.checkpoint:
@@ -53,10 +58,8 @@ def _load(settings: TimmVictim, _modified: object) -> Classifier:
     else:
         model = _pretrained(settings.name)
         preprocessing = settings.over(resolve_model_data_config(model))
-    source = settings.model_dump(mode="json", exclude={"class_names", "checkpoint", "min_accuracy"})
-    source["checkpoint"] = settings.checkpoint and str(settings.checkpoint.absolute())
     classes = _classes(settings, model, recorded)
-    victim = Classifier(name, model, preprocessing, classes, source=source, known_images=known_images(tuned))
+    victim = Classifier(name, model, preprocessing, classes, source=settings.source(), known_images=known_images(tuned))
     is_recorded = not settings.checkpoint or bool(tuned or own.normalisation)
     victim.has_own_normalisation = is_recorded and settings.mean is None and settings.std is None
     return victim
@@ -91,7 +94,7 @@ def _preprocessing(settings: TimmVictim, own: Checkpoint, recorded: dict[str, An
 
 
 def _check_name(name: str) -> None:
-    if re.fullmatch(r"(hf[-_]hub|local-dir):.+", name):
+    if PLACED_NAME.fullmatch(name):
         return
     architecture, tag = split_model_name_tag(name)
     if not timm.is_model(architecture):

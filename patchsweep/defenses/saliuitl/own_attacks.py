@@ -18,7 +18,7 @@ from patchsweep.attacks.hiding import HidingAttack
 from patchsweep.attacks.objective import Objective
 from patchsweep.data.example import Example
 from patchsweep.defenses.none import Undefended
-from patchsweep.errors import InputError
+from patchsweep.errors import InputError, UnsuitableDefense
 from patchsweep.runtime.hashing import random_stream
 from patchsweep.runtime.settings import Runtime
 from patchsweep.schema import Many, Schema
@@ -29,7 +29,7 @@ from patchsweep.transforms.ranges import Support
 from patchsweep.transforms.scenarios import Scenario
 from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim
-from patchsweep.victims.clean import clean_predictions, with_clean_predictions
+from patchsweep.victims.clean import references, with_references
 
 # Puts a patch on a (3, H, W) image, at a random place.
 Paste = Callable[[Tensor, np.random.Generator], Tensor]
@@ -48,6 +48,10 @@ class OwnAttacks(Schema):
     steps: Steps
 
     def check_attacks(self, victim: Victim, examples: Sequence[Example], runtime: Runtime) -> None:
+        if not victim.has_gradient:
+            raise UnsuitableDefense(
+                f"Saliuitl trains on attacks of its own, and {victim.name} has no gradient. {victim.gradient_advice}"
+            )
         victim.check_gradient()
         self._ascents(victim, runtime)
         if len(self._attackable(victim, examples, runtime)) < 2:
@@ -73,7 +77,7 @@ class OwnAttacks(Schema):
         return [*learned], [*held_out]
 
     def _attackable(self, victim: Victim, examples: Sequence[Example], runtime: Runtime) -> list[Example]:
-        pairs = with_clean_predictions(victim, examples, runtime)
+        pairs = with_references(victim, examples, runtime)
         return list(islice((e for e, clean in pairs if victim.task.class_indices(clean)), self.attacks))
 
     def _ascents(self, victim: Victim, runtime: Runtime) -> list[Ascent]:
@@ -85,7 +89,7 @@ class OwnAttacks(Schema):
         self, victim: Victim, examples: Sequence[Example], train: Sequence[Example], runtime: Runtime
     ) -> list[Tensor]:
         """Return short fits against the commonest class. Such patches are smoother than those made for one image."""
-        found = clean_predictions(victim, examples, runtime)
+        found = references(victim, examples, runtime)
         [(target, _)] = Counter(int(boxes[0, CLASS]) for boxes in found).most_common(1)
         seeds = random_stream(runtime.seed, "own universal patches").integers(2**62, size=len(examples)).tolist()
         runtimes = (Runtime(runtime.store, seed, runtime.trainer.on_one_device()) for seed in seeds)

@@ -141,10 +141,11 @@ class Head(nn.Module):
     def __init__(self, section: Section, channels: int) -> None:
         super().__init__()
         # Most of a head's many keys serve training alone, so it names those that it cannot honour.
-        section.refuse({"new_coords", "tree", "map", "background", "classfix", "embedding_layer"})
+        section.refuse({"tree", "map", "background", "classfix", "embedding_layer"})
         section.whole("coords", 4, least=4, most=4)
         self.classes, self.in_cells = section.whole("classes", 20), section.kind == "region"
         self.exclusive = self.in_cells and bool(section.whole("softmax", 0, least=0))
+        self.new_coords = not self.in_cells and bool(section.whole("new_coords", 0, least=0))
         self.stretch = section.numbers("scale_x_y", float, 1)[0]
         sides, count = section.numbers("anchors", float), section.whole("num", 1)
         mask = section.numbers("mask", int) if "mask" in section.settings else range(count)
@@ -164,16 +165,14 @@ class Head(nn.Module):
         cell = to_device_of([image_size[1] / columns, image_size[0] / rows], raw)
         grid = torch.meshgrid(*(torch.arange(n, device=raw.device) for n in (columns, rows)), indexing="xy")
         centre = (torch.stack(grid, dim=2)[:, :, None] + 0.5 + self.stretch * (offset.sigmoid() - 0.5)) * cell
-        half = (
-            size.clamp(max=LARGEST_EXPONENT).exp()
-            * to_device_of(self.anchors, raw)
-            * (cell if self.in_cells else 1)
-            / 2
-        )
+        growth = (2 * size.sigmoid()) ** 2 if self.new_coords else size.clamp(max=LARGEST_EXPONENT).exp()
+        half = growth * to_device_of(self.anchors, raw) * (cell if self.in_cells else 1) / 2
         objectness = objectness.sigmoid()
         scores = objectness * (classes.softmax(dim=4) if self.exclusive else classes.sigmoid())
         corners = torch.cat([centre - half, centre + half], dim=4)
         return corners.flatten(1, 3), scores.flatten(1, 3), objectness.flatten(1)
 
     def extra_repr(self) -> str:
-        return f"{self.anchors}, {self.classes}, {self.in_cells}, {self.exclusive}, {self.stretch}"
+        return f"{self.anchors}, {self.classes}, {self.in_cells}, {self.exclusive}, {self.stretch}" + (
+            ", new_coords" * self.new_coords
+        )

@@ -44,6 +44,20 @@ class Darknet(nn.Module):
             raise InputError(f"{sections[0].path} has {problem}. Give the .cfg of a YOLO detector.")
         self.classes = classes.pop()
         self._joined = {source for layer in self.layers if isinstance(layer, Join) for source in layer.sources}
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer, Head) and layer.new_coords:
+                self._leave_sigmoid_to_head(index, sections[index])
+
+    def _leave_sigmoid_to_head(self, index: int, section: Section) -> None:
+        """With new_coords the convolution applies it, where bfloat16 would round a sure score's gradient away."""
+        before = self.layers[index - 1]
+        is_logistic = isinstance(before, Convolution) and isinstance(before[1], nn.Sigmoid)
+        if not is_logistic or {index - 1, index} & self._joined:
+            raise section.error(
+                "new_coords=1 needs a [convolutional] before it, with activation=logistic, that feeds no other layer.",
+                "new_coords",
+            )
+        before[1] = nn.Identity()  # type: ignore[operator]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         current, proposals = images, []

@@ -1,35 +1,32 @@
 """`victim=darknet`: the user's .cfg and .weights."""
 
-from functools import lru_cache
-
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
-from patchsweep.runtime.files import modified
 from patchsweep.schema import UserPath
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.darknet.cfg import read_sections
 from patchsweep.victims.darknet.network import Darknet
 from patchsweep.victims.object_detector import DetectorSource, ObjectDetector
 from patchsweep.victims.preprocessing import Preprocessing, Size
+from patchsweep.victims.source import StoredVictim
 
 # torchvision's list follows COCO's numbering, which has gaps that Darknet closes.
 COCO = [name for name in FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"][1:] if name != "N/A"]
 
 
-class DarknetVictim(DetectorSource):
-    takes_bfloat16 = True
+class DarknetVictim(StoredVictim, DetectorSource):
+    kind, takes_bfloat16 = "darknet", True
 
     cfg: UserPath
     checkpoint: UserPath
     class_names: UserPath | None
     input_size: Size | None
 
-    def load(self) -> ObjectDetector:
-        return _load(self, modified(self.cfg, self.checkpoint, self.class_names))
+    def build(self) -> ObjectDetector:
+        return _load(self)
 
 
-@lru_cache(maxsize=1)
-def _load(settings: DarknetVictim, _modified: object) -> ObjectDetector:
+def _load(settings: DarknetVictim) -> ObjectDetector:
     net, *sections = read_sections(settings.cfg)
     net.whole("channels", 3, least=3, most=3)
     size = settings.input_size or (net.whole("height", least=16, most=2048), net.whole("width", least=16, most=2048))
@@ -43,6 +40,4 @@ def _load(settings: DarknetVictim, _modified: object) -> ObjectDetector:
         classes = Classes.from_file(settings.class_names, model.classes)
     else:
         classes = Classes([[name] for name in COCO]) if model.classes == len(COCO) else Classes.numbered(model.classes)
-    source = settings.model_dump(mode="json", exclude={"class_names"}) | {"kind": "darknet"}
-    source |= {"cfg": str(settings.cfg.absolute()), "checkpoint": str(settings.checkpoint.absolute())}
-    return ObjectDetector(settings.checkpoint.name, model, preprocessing, classes, settings, source=source)
+    return ObjectDetector(settings.checkpoint.name, model, preprocessing, classes, settings, source=settings.source())

@@ -1,0 +1,86 @@
+"""`data=csv`: a folder of images, whose classes stand in a CSV file."""
+
+import csv
+import io
+from functools import lru_cache
+from pathlib import Path
+
+from patchsweep.data.listing import ClassLookup, photograph_names
+from patchsweep.data.matching import ImageIndex
+from patchsweep.data.parts import Part
+from patchsweep.data.source import DataSource
+from patchsweep.data.splits import Splits
+from patchsweep.errors import InputError, some_of
+from patchsweep.runtime.files import modified, read_text
+from patchsweep.schema import UserPath
+
+MOST_BYTES = 500_000_000
+# The first of these that a header has is taken. Case, spaces and underscores do not count.
+IMAGE_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image", "imagename", "img", "imageid", "id")
+CLASS_COLUMNS = ("label", "labels", "class", "classname", "labelname", "category", "target", "classid")
+
+
+class CsvData(DataSource):
+    annotations: UserPath
+
+    def read(self, seed: int, lookup: ClassLookup) -> Splits:
+        return self.read_folder(self.required_root(), seed, lookup)
+
+    def names_in(self, root: Path) -> tuple[list[str], list[str]]:
+        (names, notes), known = photograph_names(root, labelled=False), self._classes()
+        if not (listed := [name for name in names if root / name in known]):
+            raise InputError(f"{self.annotations} lists no image of {root}. Add them to it, or check the path.")
+        note = f"Images left out for not being in the CSV file: {len(names) - len(listed):,}."
+        return listed, notes + [note] * (len(listed) < len(names))
+
+    def labels_of(self, part: Part, lookup: ClassLookup) -> dict[str, int]:
+        known, indices, problems = self._classes(), {}, {}
+        for name in dict.fromkeys(known[part.folder / image] for image in part.names):
+            try:
+                indices[name] = lookup(name)
+            except InputError as error:
+                problems[name] = error
+        if problems:
+            first, *others = problems
+            also = f" So it is with {some_of(others, 20)}." * bool(others)
+            raise InputError(f"{self.annotations}: {problems[first]}{also}")
+        return {image: indices[known[part.folder / image]] for image in part.names}
+
+    def _classes(self) -> dict[Path, str]:
+        roots = tuple(root for root in (self.root, self.test_root) if root)
+        return _read(
+            self.annotations, roots, modified(self.annotations), *(r.is_dir() and r.stat().st_mtime_ns for r in roots)
+        )
+
+
+@lru_cache(maxsize=1)
+def _read(file: Path, roots: tuple[Path, ...], *_modified: object) -> dict[Path, str]:
+    text = read_text(file, "data.annotations", MOST_BYTES).strip()
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    try:
+        lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        rows = [(lines.line_num, [cell.strip() for cell in row]) for row in lines if any(row)]
+    except csv.Error as error:
+        raise InputError(f"{file} is no CSV file ({error}). Save it again.") from error
+    if len(rows) < 2:
+        raise InputError(f"{file} has no rows. Give a file with a column of images and a column of classes.")
+    index = ImageIndex([root / name for root in roots for name in photograph_names(root, labelled=False)[0]])
+    header = [cell.lower().replace("_", "").replace(" ", "") for cell in rows[0][1]]
+    image, label = (
+        next((header.index(n) for n in names if n in header), None) for names in (IMAGE_COLUMNS, CLASS_COLUMNS)
+    )
+    has_header = image is not None or not index.find(rows[0][1][0], file)
+    if len(header) == 2:
+        image = 0 if image is None and label != 0 else 1 if image is None else image
+        label = 1 - image
+    if image is None or label is None:
+        raise InputError(f"{file} has the columns {some_of(rows[0][1], 10)}. Call two of them file and label.")
+    rows = rows[has_header:]
+    if short := [line for line, row in rows if len(row) != len(header) or not (row[image] and row[label])]:
+        raise InputError(f"{file}, line {short[0]}, needs {len(header)} cells, with an image and a class. Mend it.")
+    classes: dict[Path, str] = {}
+    paths = index.find_all([row[image] for _, row in rows], file, some_of(roots))
+    for path, (line, row) in zip(paths, rows, strict=True):
+        if classes.setdefault(path, row[label]) != row[label]:
+            raise InputError(f"{file}, line {line}, gives {row[image]} a second class. Keep one.")
+    return classes
