@@ -55,6 +55,7 @@ bench: .venv/bench-installed ## Run the benchmarks on the photographs in DATA=fo
 	$(BIN)/python -m benchmarks.demo
 	$(BIN)/python -m benchmarks.screening "$(DATA)"
 	$(BIN)/python -m benchmarks.step
+	$(if $(VOC),$(BIN)/python -m benchmarks.adapters "$(VOC)")
 	$(BIN)/python -m benchmarks.success "$(DATA)"
 	$(BIN)/python -m benchmarks.versus_art "$(DATA)"
 	$(BIN)/python -m benchmarks.convergence "$(DATA)"

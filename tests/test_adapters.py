@@ -324,7 +324,7 @@ def test_an_onnx_victim_takes_a_black_box_and_a_transferred_attack(tmp_path, tin
     own = {"victim.checkpoint": exported(tiny_model, tmp_path / "m.onnx", 1, 3, 48, 48), "victim.class_names": names}
     own |= {"test": "as_trained", "trainer.enable_progress_bar": False}
     twin = {"name": "test_resnet", "checkpoint": tiny_files / "weights.pt", "input_size": 48}
-    transfer = {"attack.surrogates": [twin], "attack.steps": 100, "transform.scale_max": 0.5}
+    transfer = {"attack.surrogates": [twin], "attack.steps": 100, "target.classes": 1, "transform.scale_max": 0.5}
     for attack, keys in {"black_box": {"attack.queries": 100, "attack.size": 14}, "eot": transfer}.items():
         rows = patchsweep.evaluate("onnx", tiny_images, attack, settings=own | keys).summary
         success = rows[rows.metric == "success_rate"].set_index("patch").value

@@ -74,7 +74,8 @@ class FileAttack(UniversalAttack):
             return []
         # Only a patch that was made on boxes names a scenario.
         made_in = about.get("scenario")
-        if made_in != (threat.scenario if victim.task.places_on_objects else None):
+        scenarios = {made_in, threat.scenario if victim.task.places_on_objects else None}
+        if len(scenarios) > 1 and scenarios != {"single", "multi_object"}:  # Those two put the same patch on a box.
             made_for = f"a detector, in scenario={made_in}" if made_in else "a classifier"
             return [f"The given patch was trained for {made_for}. It is placed here as this job's settings say."]
         if trained and trained != threat.support:

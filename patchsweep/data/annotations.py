@@ -92,7 +92,8 @@ class AnnotatedData(DataSource):
         first = next(one.where for one in annotations if any(marked.name == unknown[0] for marked in one.objects))
         raise InputError(
             f"The victim has no one class for {some_of(map(repr, unknown), 20)} (first in {first}). Give its classes "
-            "these names with victim.class_names, or leave such objects out with data.skip_unknown_classes=true."
+            "these names with victim.class_names, or leave such objects out with data.skip_unknown_classes=true. "
+            "With data.labels=false, no annotation is read."
         )
 
     def _boxes(self, example: Example, annotation: Annotation, labels: dict[str, int]) -> tuple[LabelledBox, ...]:
