@@ -17,6 +17,7 @@ import transformers
 
 from benchmarks.common import fresh_job, timed_fit
 from patchsweep.attacks.bank import PatchBank
+from patchsweep.attacks.validation import Validation
 from patchsweep.victims.prepare import tensors_of
 from patchsweep.victims.ultralytics_yolo import offline_tasks
 
@@ -85,10 +86,12 @@ def timed(overrides: list[str]) -> tuple[float, float]:
         bare.append(ends[-1] - started)
 
     fixed = [f"attack.steps={STEPS}", "victim.min_accuracy=0", "trainer.threads=1"]
-    with fresh_job(*overrides, *fixed) as job, patch.object(PatchBank, "on_train_batch_start", between_steps):
-        # The fit's one round of validation is no part of a step.
-        with patch("patchsweep.attacks.validation.Validation.success", return_value=(0, 0)):
-            timed_fit(job)
+    with (
+        fresh_job(*overrides, *fixed) as job,
+        patch.object(PatchBank, "on_train_batch_start", between_steps),
+        patch.object(Validation, "success", return_value=(0, 0)),  # Validating is no part of a step.
+    ):
+        timed_fit(job)
     return statistics.median(steps[WARM_UP:]), statistics.median(bare[WARM_UP:])
 
 
