@@ -97,7 +97,7 @@ class PatchAugmentation:
 
     def __call__(self, batch: tuple[Sequence[Any], Sequence[Any], Sequence[Any]], /) -> tuple[Any, Any, Any]:
         images, targets, metadata = batch
-        return [*map(self._patched, images, targets, metadata)], targets, metadata
+        return [*map(self._patched, images, targets, metadata, strict=True)], targets, metadata
 
     def _patched(self, image: Any, target: Any, metadata: Any) -> Any:
         """Return the image in the type that it came in."""

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -19,8 +19,8 @@ from pydantic_core import PydanticCustomError
 from patchsweep.conf import defaults_of
 from patchsweep.errors import InputError, first_line, suggestion
 
+# The aliases below stay plain ones, because pydantic reads a field's default and limits through those alone.
 T = TypeVar("T")
-S = TypeVar("S", bound="Schema")
 
 
 class Schema(BaseModel):
@@ -29,7 +29,7 @@ class Schema(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @classmethod
-    def parse(cls: type[S], config: dict[str, Any]) -> S:
+    def parse(cls, config: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(config)
         except ValidationError as error:

@@ -35,7 +35,7 @@ class Mean:
         self.scores = []
 
     def update(self, predictions, targets, _metadata):
-        self.scores += map(self.score, predictions, targets)
+        self.scores += map(self.score, predictions, targets, strict=True)
 
     def compute(self):
         return {"mean": np.mean(self.scores)}

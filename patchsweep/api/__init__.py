@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    model: "nn.Module | str",
+    model: nn.Module | str,
     images: Any,
     attack: Any = None,
     defense: Any = "none",
     settings: Mapping[str, Any] | None = None,
-) -> "Result":
+) -> Result:
     """Attack a model with patches, behind each defense, and return the rates with their intervals.
 
     Args:
@@ -42,7 +42,7 @@ def evaluate(
 
 
 def fit_defense(
-    model: "nn.Module | str",
+    model: nn.Module | str,
     images: Any,
     *,
     defense: Any = "saliuitl",
@@ -55,7 +55,7 @@ def fit_defense(
     store: str | PathLike[str] = "outputs/store",
     settings: Mapping[str, Any] | None = None,
     **keys: Any,
-) -> "DefendedModel":
+) -> DefendedModel:
     """Fit a defense to a model on clean images, and return the defended model. `keys` are the defense's own."""
     from patchsweep.api import calls
 
@@ -65,21 +65,21 @@ def fit_defense(
     return calls.fit_defense(model, images, defense, calls.flattened(given) | dict(settings or {}))
 
 
-def load_defense(path: str | PathLike[str], model: "nn.Module | None" = None, defense: Any = None) -> "DefendedModel":
+def load_defense(path: str | PathLike[str], model: nn.Module | None = None, defense: Any = None) -> DefendedModel:
     """Read a saved defense. Without `model`, the victim that it names is loaded. Your own defense needs `defense`."""
     from patchsweep.api import calls
 
     return calls.load_defense(Path(path).expanduser(), model, defense)
 
 
-def load_patch(path: str | PathLike[str]) -> "Patch":
+def load_patch(path: str | PathLike[str]) -> Patch:
     """Read a patch image, RGB or RGBA. Its `apply` pastes it on images, and needs no model."""
     from patchsweep.transforms.patch import Patch
 
     return Patch.load(Path(path).expanduser())
 
 
-def read_sweep(*folders: str | PathLike[str], pooled: bool = False) -> "pd.DataFrame":
+def read_sweep(*folders: str | PathLike[str], pooled: bool = False) -> pd.DataFrame:
     """Return the rows of summary.csv, or of pooled.csv, computed from the records of one or several runs or sweeps."""
     from patchsweep.report.frame import sweep_frame
     from patchsweep.report.sweep import read_sweeps
@@ -89,9 +89,7 @@ def read_sweep(*folders: str | PathLike[str], pooled: bool = False) -> "pd.DataF
     return sweep_frame(read_sweeps([Path(folder).expanduser() for folder in folders]), pooled=pooled)
 
 
-def ensemble_attributes(
-    feature_maps: "Tensor", thresholds: int = 20, *, eps: float = 1, min_samples: int = 4
-) -> "Tensor":
+def ensemble_attributes(feature_maps: Tensor, thresholds: int = 20, *, eps: float = 1, min_samples: int = 4) -> Tensor:
     """Return Saliuitl's raw (N, 4, thresholds) attributes of (N, H, W) maps.
 
     They are, in order: active cells, clusters, and the mean and the deviation of the clusters' mean distances.

@@ -37,7 +37,7 @@ class Result:
     _files: list[dict[str, bytes]]  # Each job's, by their paths in its folder.
 
     @staticmethod
-    def read(root: Path, has_patches: list[bool]) -> "Result":
+    def read(root: Path, has_patches: list[bool]) -> Result:
         sweep, files, patches = read_sweeps([root]), [], defaultdict(list)
         for job, is_universal in zip(sweep.jobs, has_patches, strict=True):
             files.append({name: (job.folder / name).read_bytes() for name in manifest.own_files(job.folder)})

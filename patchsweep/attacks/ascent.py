@@ -97,4 +97,4 @@ class Ascent(ImagePatches):
             best = ascend(gain, start, masks, self.steps, self.step_size)
             if (best == start).flatten(1).all(dim=1).any():
                 _check_gradient(victim, gain, images, best, masks)
-        yield from map(patch_tensors, best, masks)
+        yield from map(patch_tensors, best, masks, strict=True)

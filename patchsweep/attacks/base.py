@@ -123,18 +123,18 @@ class Attack(Option, ABC):
         """Return the groups that change nothing about this attack, so that a sweep over them can be refused."""
         return () if self.is_universal else ("transform", "location")
 
-    def for_tuning(self, task: Task) -> "Attack":
+    def for_tuning(self, task: Task) -> Attack:
         """Return the attack that a defense is tuned against, on validation images."""
         return self
 
-    def knowing(self, defense: Option) -> "Attack":
+    def knowing(self, defense: Option) -> Attack:
         """Return the attack that makes the `trained` patches of a job with this defense, as it was tuned."""
         return self
 
-    def aware(self, task: Task) -> "Attack | None":
+    def aware(self, task: Task) -> Attack | None:
         """Return the attack to run against the defended model, or None if its patches are made elsewhere."""
         return self
 
-    def without_gradient(self, victim: Victim, threat: ThreatModel) -> "Attack | None":
+    def without_gradient(self, victim: Victim, threat: ThreatModel) -> Attack | None:
         """Return the attack that takes this one's place on a victim that has no gradient, if there is one."""
         return None

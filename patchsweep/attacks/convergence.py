@@ -99,7 +99,7 @@ class Rounds:
         for rivals in trials:
             chosen.append(winner := max(rivals, key=lambda fit: (fit.successes, -fit.history.loss.tail(50).mean())))
             winner.passes = sum(fit.passes for fit in rivals)
-        return list(map(self._stronger, self._continued(chosen), unaware, ceilings))
+        return list(map(self._stronger, self._continued(chosen), unaware, ceilings, strict=True))
 
     def _continued(self, fits: list[_Fit]) -> list[_Fit]:
         """Double the steps of the fits that are still rising, up to the cap."""

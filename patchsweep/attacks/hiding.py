@@ -92,7 +92,7 @@ class HidingBank(PatchBank):
         with torch.autocast(self.device.type, enabled=False):
             if not settings.published:
                 streams = (random_stream(self.seed, "zoom", self.global_step, n) for n in self.positions)
-                pairs = list(map(zoomed, images, boxes, streams))
+                pairs = list(map(zoomed, images, boxes, streams, strict=True))
                 images, boxes = torch.stack([image for image, _ in pairs]), [own for _, own in pairs]
             self.clean_images = images
             [patch], drawn = self(), self.placements()

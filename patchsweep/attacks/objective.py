@@ -38,7 +38,7 @@ class Objective:
     companions: tuple[Victim, ...] = ()  # Further victims, which take turns with the first from step to step.
 
     @staticmethod
-    def of(attack: Any, victim: Victim) -> "Objective":
+    def of(attack: Any, victim: Victim) -> Objective:
         if is_shipped(attack) and attack.loss is None:
             return Objective()
         loss, colours, code = attack.loss, getattr(attack, "colours", None), code_fingerprint(attack)

@@ -62,7 +62,7 @@ class RandomSearch:
             search.offer(row, kept[row].on(search.images[row]), mask, lowest[row], judged=True)
         return lowest
 
-    def _changed(self, kept: "_Candidate", search: Search, row: int, query: int) -> "_Candidate":
+    def _changed(self, kept: _Candidate, search: Search, row: int, query: int) -> _Candidate:
         random, progress = search.streams[row], query / self.queries
         if query % MOVE_EVERY == 0:
             mask = search.region.moved(kept.mask, search.clean[row], FIRST_REACH * (1 - progress), random)
@@ -88,13 +88,13 @@ class _Candidate:
     colours: np.ndarray  # (n, 3), each 0 or 1.
 
     @staticmethod
-    def first(mask: Tensor, random: np.random.Generator) -> "_Candidate":
+    def first(mask: Tensor, random: np.random.Generator) -> _Candidate:
         candidate = _Candidate(mask.clone(), pixels := mask.nonzero().numpy(), np.zeros((len(pixels), 3), np.float32))
         for side in random.integers(1, max(2, math.isqrt(len(pixels)) // 4), STARTING_SQUARES, endpoint=True):
             candidate = candidate.recoloured(side, random)
         return candidate
 
-    def recoloured(self, side: int, random: np.random.Generator) -> "_Candidate":
+    def recoloured(self, side: int, random: np.random.Generator) -> _Candidate:
         """Give a square one of the eight pure colours, such that something changes."""
         offsets = self.pixels - self.pixels[random.integers(len(self.pixels))] + random.integers(side, size=2)
         inside, colours = ((offsets >= 0) & (offsets < side)).all(axis=1), self.colours.copy()

@@ -57,7 +57,11 @@ class Search:
         """Say whether these outputs, which may be a stand-in's, amount to a defeat."""
         with torch.no_grad():
             predictions = self.victim.decode(outputs)
-        return list(map(self.victim.task.is_defeated, predictions, self.region.truth([self.clean[r] for r in rows])))
+        return list(
+            map(
+                self.victim.task.is_defeated, predictions, self.region.truth([self.clean[r] for r in rows]), strict=True
+            )
+        )
 
     def seeded(self, row: int) -> AbstractContextManager:
         """Give a random defense a fresh draw."""

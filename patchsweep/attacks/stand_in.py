@@ -57,10 +57,10 @@ class Model(Protocol):
     def predictors(self) -> list[Callable[[Tensor], Predictions]]:
         """Return the predictors that an attack on one image has to defeat, none of which shares a test's luck."""
 
-    def without_defense(self) -> "Model":
+    def without_defense(self) -> Model:
         """Return the victim on its own, which is this very model if it has no defense."""
 
-    def bare(self, victim: Victim) -> "Model":
+    def bare(self, victim: Victim) -> Model:
         """Return another victim on its own."""
 
 

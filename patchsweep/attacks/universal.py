@@ -63,7 +63,7 @@ class UniversalAttack(Attack):
     def takes_targets(self, victim: Victim, threat: ThreatModel) -> bool:
         return True
 
-    def validated_on(self, validation: Sequence[Example]) -> "UniversalAttack":
+    def validated_on(self, validation: Sequence[Example]) -> UniversalAttack:
         """Return this attack with the images by which it may judge its patches."""
         return self
 

@@ -64,7 +64,7 @@ def _quoted(text: str, is_path: bool) -> str:
 def _exists(text: str) -> bool:
     try:
         return bool(text) and Path(text).expanduser().exists()
-    except (OSError, RuntimeError):  # Too long for a path, or an unknown ~user.
+    except OSError, RuntimeError:  # Too long for a path, or an unknown ~user.
         return False
 
 

@@ -128,7 +128,7 @@ def checked_parts(jobs: list[dict[str, Any]], launcher: Launcher) -> list[list[l
     return parts
 
 
-def _test_alike(jobs: list[dict[str, Any]], parsed: list["Settings"]) -> None:
+def _test_alike(jobs: list[dict[str, Any]], parsed: list[Settings]) -> None:
     """Fill each job's unset `test.base`, or the rows of a grid would each be tested on their own training ranges."""
     from patchsweep.evaluation.grid import shared_base
 

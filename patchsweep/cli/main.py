@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from argparse import Action, ArgumentParser
 from importlib.metadata import version
 
 import hydra
@@ -43,6 +44,7 @@ def main() -> None:
     logging.raiseExceptions = False  # On a full disk, every message would come with a traceback.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     gc.set_threshold(50_000)  # The default collects so often during PyTorch's import that it costs seconds.
+    ArgumentParser._check_help = _help_as_text  # type: ignore[attr-defined]
     Planner.accepted = None
     try:
         sys.argv[1:] = for_hydra(with_user_configs(sys.argv[1:]))
@@ -59,6 +61,11 @@ def main() -> None:
         sys.exit(EXIT_FAILED_JOB)
     if not is_complete:
         sys.exit(EXIT_FAILED_JOB)
+
+
+def _help_as_text(_parser: ArgumentParser, action: Action) -> None:
+    """Hydra 1.3 gives one of its flags a lazy object for its help, which argparse refuses."""
+    action.help = action.help and str(action.help)
 
 
 def _run() -> bool:

@@ -29,7 +29,7 @@ class Finetune:
     classes: list[str]
 
     @staticmethod
-    def checked(config: dict[str, Any]) -> "Finetune":
+    def checked(config: dict[str, Any]) -> Finetune:
         settings = Settings.parse(config)
         settings.logger.check()
         victim = settings.victim.load()

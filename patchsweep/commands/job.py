@@ -84,7 +84,7 @@ def run_job(work: Callable[[Path], None], status: Status, most_deaths: int | Non
             record("failed", error=f"{type(error).__name__}: {first_line(error)}", traceback=traceback.format_exc())
             log.error("Job %d failed: %s (the traceback is in %s)", status.job, first_line(error), status.path)
             return False
-        except (KeyboardInterrupt, SystemExit):
+        except KeyboardInterrupt, SystemExit:
             record("interrupted")
             raise
         if status.is_superseded:

@@ -33,7 +33,7 @@ class Scan:
     passed_over: dict[str, str]
 
     @staticmethod
-    def checked(config: dict[str, Any]) -> "Scan":
+    def checked(config: dict[str, Any]) -> Scan:
         settings = Settings.parse(config)
         data, is_fitted = settings.data, settings.defense.is_fitted
         if data.test_root is None:

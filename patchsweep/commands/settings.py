@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -25,7 +25,6 @@ from patchsweep.transforms.threat import ThreatModel
 from patchsweep.victims.base import Victim, VictimSource
 from patchsweep.victims.finetuning import Finetuning
 
-T = TypeVar("T")
 # The keys of `test` that are no part of its grid.
 ALWAYS_USED = {"images", "batch_size", "controls", "screen", "timed"}
 
@@ -116,7 +115,7 @@ class Settings(Schema):
         return splits.tested_on(self.test.images, known, near_copies=self.data.join_near_copies is not False)
 
 
-def check_each(configs: Iterable[dict[str, Any]], check: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+def check_each[T](configs: Iterable[dict[str, Any]], check: Callable[[dict[str, Any]], T]) -> Iterator[T]:
     """Check each job. The defenses that do not suit their victim are refused together, after the last."""
     unsuitable = {}
     for config in configs:

@@ -23,7 +23,7 @@ class TrainDetector:
     splits: Splits
 
     @staticmethod
-    def checked(config: dict[str, Any]) -> "TrainDetector":
+    def checked(config: dict[str, Any]) -> TrainDetector:
         settings = Settings.parse(config)
         if not (isinstance(settings.defense, Saliuitl) and settings.defense.is_fitted):
             raise InputError("task=train_detector fits a new detector. Use defense=saliuitl, without defense.path.")

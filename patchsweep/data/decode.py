@@ -53,7 +53,7 @@ def is_picture(file: os.DirEntry) -> bool:
             return True
     except Image.DecompressionBombError:
         return True
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
 
 

@@ -88,7 +88,7 @@ class Example:
     def read(self) -> Image.Image:
         return _photo_for_crops(self.path).crop(self.crop) if self.crop else read_photo(self.path, self.bit_depth)
 
-    def kept_if_sized(self, size: tuple[int, int]) -> "Example":
+    def kept_if_sized(self, size: tuple[int, int]) -> Example:
         return replace(self, is_sized=not self.crop and self.size == size)
 
     def pixels(self, preprocess: Preprocess) -> np.ndarray:

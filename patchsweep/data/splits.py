@@ -23,18 +23,18 @@ class Splits:
     test: list[Example] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def kept_if_sized(self, size: tuple[int, int]) -> "Splits":
+    def kept_if_sized(self, size: tuple[int, int]) -> Splits:
         """Return the splits with the images that already have the victim's size marked to stay as they are."""
         parts = (self.train, self.validation, self.test)
         train, validation, test = ([example.kept_if_sized(size) for example in part] for part in parts)
         return Splits(train, validation, test, self.notes)
 
-    def without_test(self) -> "Splits":
+    def without_test(self) -> Splits:
         """Return what a defense may be fitted on. Its own attacks lie on the victim's boxes, so it needs no others."""
         train, validation = ([replace(e, objects=None) for e in part] for part in (self.train, self.validation))
         return Splits(train, validation, [], self.notes)
 
-    def tested_on(self, most: int | None, known: Set[str], *, near_copies: bool = True) -> "Splits":
+    def tested_on(self, most: int | None, known: Set[str], *, near_copies: bool = True) -> Splits:
         """Keep up to `most` test images, and none of a photograph that `known_images` lists."""
         seen = known_photographs(self.test, {mark for mark in known if near_copies or len(mark) == SHORT_DIGEST})
         unseen = [example for example in self.test if example.photograph not in seen]

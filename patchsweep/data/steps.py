@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     saliency: Tensor | None = None
     clean: Sequence[Tensor] | None = None
 
-    def to(self, device: torch.device | str) -> "Batch":
+    def to(self, device: torch.device | str) -> Batch:
         images, saliency = (part if part is None else part.to(device, non_blocking=True) for part in self[:2])
         return Batch(images, saliency, self.clean)  # type: ignore[arg-type]
 

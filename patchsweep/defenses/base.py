@@ -110,9 +110,9 @@ class Defense(Option, ABC):
         return DefenseState()
 
     @abstractmethod
-    def wrap(self, victim: Victim, state: DefenseState) -> "DefendedModel": ...
+    def wrap(self, victim: Victim, state: DefenseState) -> DefendedModel: ...
 
-    def fit(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> "DefendedModel":
+    def fit(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefendedModel:
         state = self.learn(victim, threat, splits, runtime)
         if self.is_fitted and not known_images(state.facts):  # So that a later test can leave these images out.
             state = replace(state, facts=state.facts | training_record(splits.train + splits.validation))
@@ -252,10 +252,10 @@ class DefendedModel:
                 seen.append(digest(list(map(pixels_digest, victim_inputs(self.victim, self.predict, image)))))
         return len(set(seen)) > 1
 
-    def without_defense(self) -> "DefendedModel":
+    def without_defense(self) -> DefendedModel:
         return self.bare(self.victim)
 
-    def bare(self, victim: Victim) -> "DefendedModel":
+    def bare(self, victim: Victim) -> DefendedModel:
         from patchsweep.defenses.none import Undefended  # That module needs this one.
 
         return Undefended(victim)

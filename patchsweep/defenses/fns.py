@@ -41,7 +41,7 @@ class Fns(Defense):
     def check(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> None:
         self.wrap(victim, DefenseState())
 
-    def wrap(self, victim: Victim, state: DefenseState) -> "FnsModel":
+    def wrap(self, victim: Victim, state: DefenseState) -> FnsModel:
         return FnsModel(self, victim, state)
 
 

@@ -28,7 +28,7 @@ class ObjectSeeker(Defense):
     lines: Annotated[int, Field(ge=0, le=100)]
     fragment_ioa: Annotated[float, Field(gt=0, le=1)]
 
-    def wrap(self, victim: Victim, state: DefenseState) -> "ObjectSeekerModel":
+    def wrap(self, victim: Victim, state: DefenseState) -> ObjectSeekerModel:
         return ObjectSeekerModel(self, victim, state)
 
 

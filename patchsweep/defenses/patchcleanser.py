@@ -39,7 +39,7 @@ class PatchCleanser(Defense):
     def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
         return DefenseState(facts={"bound": patch_side(self.patch_size, victim, threat)})
 
-    def wrap(self, victim: Victim, state: DefenseState) -> "PatchCleanserModel":
+    def wrap(self, victim: Victim, state: DefenseState) -> PatchCleanserModel:
         return PatchCleanserModel(self, victim, state)
 
 

@@ -94,7 +94,7 @@ def victim_inputs(victim: Victim, predict: Callable[[Tensor], object], image: Te
 def _one_input(victim: Victim, predict: Callable[[Tensor], object], image: Tensor) -> Tensor:
     try:
         seen = victim_inputs(victim, predict, image)
-    except (RuntimeError, TypeError):  # NumPy and Pillow refuse a tensor that has a gradient.
+    except RuntimeError, TypeError:  # NumPy and Pillow refuse a tensor that has a gradient.
         seen = victim_inputs(victim, predict, image.detach())
     if not (inputs := [one for one in seen if one.shape == image.shape]):
         raise InputError(

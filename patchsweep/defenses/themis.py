@@ -47,7 +47,7 @@ class Themis(Defense):
     def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
         return DefenseState(facts={"bound": math.sqrt(self.area_factor) * patch_side(self.patch_size, victim, threat)})
 
-    def wrap(self, victim: Victim, state: DefenseState) -> "ThemisModel":
+    def wrap(self, victim: Victim, state: DefenseState) -> ThemisModel:
         return ThemisModel(self, victim, state)
 
 

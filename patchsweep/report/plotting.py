@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -11,7 +11,6 @@ from patchsweep.report.job import Job
 from patchsweep.report.sweep import Sweep
 from patchsweep.transforms.axes import Axis
 
-T = TypeVar("T")
 # The width of a journal's text block, in inches.
 WIDTH = 7.0
 STYLE: dict[Any, Any] = {
@@ -59,7 +58,7 @@ def running_mean(values: pd.Series) -> pd.Series:
     return values.rolling(max(1, len(values) // 20), center=True, min_periods=1).mean()
 
 
-def pages(name: str, items: Sequence[T], most: int) -> list[tuple[str, Sequence[T]]]:
+def pages[T](name: str, items: Sequence[T], most: int) -> list[tuple[str, Sequence[T]]]:
     """Split items over as many figures as they need, named `name`, `name-2` and so on."""
     starts = range(0, len(items), most)
     return [(f"{name}-{n}" if n > 1 else name, items[start : start + most]) for n, start in enumerate(starts, 1)]

@@ -47,7 +47,7 @@ class Finding:
     picture_score: float | None = None  # The highest of all its crops, where `score` is that of the victim's.
 
     @staticmethod
-    def of(image: Tensor, output: DefenseOutput, index: int) -> "Finding":
+    def of(image: Tensor, output: DefenseOutput, index: int) -> Finding:
         assert output.prediction is not None
         predictions = (output.prediction[index], output.recovered[index])
         mask = None if output.mask is None else output.mask[index]

@@ -64,7 +64,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_tensors(path: Path, tensors: dict[str, "Tensor"], about: dict[str, Any]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
     """Write a safetensors file that describes itself."""
     from safetensors.torch import save  # Imports PyTorch, which --help does not wait for.
 
@@ -78,7 +78,7 @@ def read_about(path: Path) -> dict[str, Any]:
     try:
         with safe_open(path, "numpy") as file:
             about = json.loads((file.metadata() or {})[HEADER_KEY])
-    except (OSError, SafetensorError, KeyError, ValueError):
+    except OSError, SafetensorError, KeyError, ValueError:
         return {}
     check_format(about.pop("format", None), path)
     return about

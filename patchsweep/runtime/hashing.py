@@ -21,7 +21,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def pixels_digest(image: "Tensor") -> str:
+def pixels_digest(image: Tensor) -> str:
     return hashlib.sha256(image.cpu().contiguous().numpy().data).hexdigest()
 
 

@@ -131,10 +131,10 @@ class TrainerSettings(Schema):
         """DDP's backend. PyTorch for Windows has no NCCL."""
         return "nccl" if self.device == "cuda" and torch.distributed.is_nccl_available() else "gloo"
 
-    def on_one_device(self) -> "TrainerSettings":
+    def on_one_device(self) -> TrainerSettings:
         return self.model_copy(update={"devices": 1})
 
-    def on_cpu(self) -> "TrainerSettings":
+    def on_cpu(self) -> TrainerSettings:
         """Return the settings for a network so small that a CPU is quick. Every machine then fits the same one."""
         return self.model_copy(update={"accelerator": "cpu", "precision": "32-true", "devices": 1})
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -16,7 +16,6 @@ from patchsweep.runtime.hashing import digest, file_digest
 
 log = logging.getLogger(__name__)
 MANIFEST = "entry.json"
-Group = TypeVar("Group", bound=Mapping[Any, "Entry"])
 
 
 class Entry:
@@ -33,7 +32,7 @@ class Entry:
         try:
             recorded = self.checksums()
             return bool(recorded) and all(file_digest(self.folder / name) == recorded[name] for name in recorded)
-        except (InputError, OSError, LookupError, TypeError, ValueError):
+        except InputError, OSError, LookupError, TypeError, ValueError:
             return False
 
     @contextmanager
@@ -63,7 +62,7 @@ def locked(entries: Iterable[Entry], *, wait: bool = True) -> Iterator[None]:
         yield
 
 
-def claimed(groups: Iterable[Group]) -> Generator[tuple[Group, bool], None, None]:
+def claimed[Group: Mapping[Any, Entry]](groups: Iterable[Group]) -> Generator[tuple[Group, bool]]:
     """Yield each group of entries under its locks, and whether any is still missing.
 
     One that another process holds is put off to the end, so jobs that need the same things share the work.

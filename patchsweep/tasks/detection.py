@@ -116,7 +116,14 @@ class Detection(Task):
                 return None
             return not has_match(seen, self.from_plain(boxes or [])).all()
 
-        hidden = [*map(is_hidden, objects, *(predictions[n].to_pylist() for n in ("clean_prediction", "prediction")))]
+        hidden = [
+            *map(
+                is_hidden,
+                objects,
+                *(predictions[n].to_pylist() for n in ("clean_prediction", "prediction")),
+                strict=True,
+            )
+        ]
         counts = {
             "answers": answers,
             "right_answers": right,

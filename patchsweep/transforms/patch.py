@@ -104,7 +104,7 @@ class Patch:
             to_pil_image(self.pixels).save(partial, "PNG", pnginfo=text)
 
     @staticmethod
-    def load(path: Path, *, allow_transparent: bool = False) -> "Patch":
+    def load(path: Path, *, allow_transparent: bool = False) -> Patch:
         """Read any RGB or RGBA picture. One that is not square is centred on a transparent square."""
         try:
             image = read_image(path)

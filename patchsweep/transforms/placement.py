@@ -23,7 +23,7 @@ class Placements(NamedTuple):
     angle: Tensor
     scale: Tensor
 
-    def to(self, device: torch.device) -> "Placements":
+    def to(self, device: torch.device) -> Placements:
         # A copy to a GPU need not be waited for, whereas one from it must.
         return Placements(*(field.to(device, non_blocking=field.is_cpu) for field in self))
 

@@ -23,7 +23,7 @@ class Support:
     scale: tuple[float, float]
     location: Location = "random"
 
-    def scaled(self, factor: float) -> "Support":
+    def scaled(self, factor: float) -> Support:
         return replace(self, scale=(self.scale[0] * factor, self.scale[1] * factor))
 
     def widest_side(self) -> float:

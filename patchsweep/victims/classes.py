@@ -39,24 +39,24 @@ class Classes:
 
     @staticmethod
     @cache
-    def imagenet(subset: str) -> "Classes":
+    def imagenet(subset: str) -> Classes:
         info = ImageNetInfo(subset)
         described = zip(info.label_names(), info.label_descriptions(), strict=True)
         return Classes([[*lemmas.split(", "), lemmas, wordnet_id] for wordnet_id, lemmas in described])
 
     @staticmethod
-    def from_file(path: Path, count: int) -> "Classes":
+    def from_file(path: Path, count: int) -> Classes:
         return Classes(read_class_file(path, count))
 
     @staticmethod
-    def numbered(count: int) -> "Classes":
+    def numbered(count: int) -> Classes:
         advice = f" Its {count} classes have indices only, unless victim.class_names= gives a file of names."
         return Classes([[]] * count, advice)
 
     def __len__(self) -> int:
         return len(self.names)
 
-    def with_wordnet_ids(self) -> "Classes":
+    def with_wordnet_ids(self) -> Classes:
         """Give ImageNet's classes their id where only the name is listed, and their names where only the id is."""
         imagenet = Classes.imagenet("imagenet-1k")
         places = imagenet._places_of(self)
@@ -70,23 +70,23 @@ class Classes:
             completed.append([*known, *names] if len(ids) == len(names) else names if ids else [*names, *known[-1:]])
         return Classes(completed, self._advice)
 
-    def misplaced_in(self, known: "Classes") -> list[str]:
+    def misplaced_in(self, known: Classes) -> list[str]:
         """Return the names that `known` has at other outputs, unless they are too few to mean another order."""
         places = enumerate(known._places_of(self))
         moved = [self.names[index] for index, found in places if found and index not in found]
         return [] if len(self) >= 1000 and len(moved) <= DISAGREEING_SHARE * len(self) else moved
 
-    def match(self, other: "Classes", index: int) -> int:
+    def match(self, other: Classes, index: int) -> int:
         """Return our index of `other`'s class."""
         return index if self.has_order_of(other) else self.index(other.names[index])
 
-    def has_order_of(self, other: "Classes") -> bool:
+    def has_order_of(self, other: Classes) -> bool:
         """Say whether both list the same classes alike. Classes without names are taken to."""
         shared = sum(map(bool, other._places_of(self)))
         is_comparable = 2 * shared > len(self) or not (any(self.aliases) and any(other.aliases))
         return len(self) == len(other) and is_comparable and not self.misplaced_in(other)
 
-    def _places_of(self, other: "Classes") -> list[set[int]]:
+    def _places_of(self, other: Classes) -> list[set[int]]:
         """Return, for each of `other`'s classes, our indices that share its id or else its name."""
         keys = (sorted(map(_simplified, names), key=lambda key: not WORDNET_ID.match(key)) for names in other.aliases)
         return [next((self._indices[key] for key in own if key in self._indices), set()) for own in keys]

@@ -81,7 +81,9 @@ class FeatureEditor:
             # A layer with an equal output may still feed other layers than the named one does.
             expected = self._outputs(victim.probe(), _striped)
             self._modules, self._unprepared = [twin for twin in twins if twin is not None], False
-            if not all(map(_agree, tensors_of(self._outputs(victim.probe(), _striped)), tensors_of(expected))):
+            if not all(
+                map(_agree, tensors_of(self._outputs(victim.probe(), _striped)), tensors_of(expected), strict=True)
+            ):
                 self._modules, self._unprepared = named, True
 
     def predict(self, images: Tensor, edit: Edit) -> Predictions:

@@ -29,7 +29,7 @@ class OnnxSource(StoredVictim):
     checkpoint: UserPath
     class_names: UserPath | None
 
-    def completed(self, victim: Any, graph: "_Graph") -> Any:
+    def completed(self, victim: Any, graph: _Graph) -> Any:
         """Name the victim's classes. Weights may lie in a second file, so its outputs enter its fingerprint."""
         if self.class_names or not graph.names:
             victim.classes = usual_classes(victim, self.class_names)

@@ -32,7 +32,7 @@ class Preprocessing:
     std: tuple[float, ...]
 
     @staticmethod
-    def of(config: dict[str, Any]) -> "Preprocessing":
+    def of(config: dict[str, Any]) -> Preprocessing:
         """Rebuild it from its fields, which JSON hands back as lists."""
         tuples: dict[str, Any] = {key: tuple(config[key]) for key in ("input_size", "mean", "std")}
         return Preprocessing(**config | tuples)
@@ -44,7 +44,7 @@ class Preprocessing:
         std: tuple[float, ...] = (1.0,) * 3,
         *,
         stretch: bool = False,
-    ) -> "Preprocessing":
+    ) -> Preprocessing:
         """Return a detector's preprocessing, which keeps the image's proportions between grey bars or stretches it."""
         return Preprocessing(_with_channels(size), "bilinear", 1.0, STRETCH if stretch else LETTERBOX, mean, std)
 

@@ -55,7 +55,9 @@ class _OneStage(_Proposing):
         head = {name: values.float() for name, values in model.head(features).items()}
         is_fcos, logits = isinstance(model, detection.FCOS), head["cls_logits"]
         decode = model.box_coder.decode if is_fcos else model.box_coder.decode_single
-        corners = torch.stack([*map(decode, head["bbox_regression"], model.anchor_generator(batch, features))])
+        corners = torch.stack(
+            [*map(decode, head["bbox_regression"], model.anchor_generator(batch, features), strict=True)]
+        )
         if is_fcos:  # The geometric mean of two sigmoids, in a form whose gradient stays finite at 0.
             return corners, ((functional.logsigmoid(logits) + functional.logsigmoid(head["bbox_ctrness"])) / 2).exp()
         return corners, _without_background(logits) if isinstance(model, detection.ssd.SSD) else logits.sigmoid()

@@ -57,7 +57,7 @@ class Jedi(Defense):
     def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
         return DefenseState({} if self.cut is None else self.training.fit(victim.image_size, runtime))
 
-    def wrap(self, victim: Victim, state: DefenseState) -> "JediModel":
+    def wrap(self, victim: Victim, state: DefenseState) -> JediModel:
         return JediModel(self, victim, state)
 
 

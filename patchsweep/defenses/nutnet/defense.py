@@ -43,7 +43,7 @@ class NutNet(Defense):
         examples = splits.train[: self.training.images]
         return DefenseState(self.training.fit(victim, examples, self.block, runtime), training_record(examples))
 
-    def wrap(self, victim: Victim, state: DefenseState) -> "NutNetModel":
+    def wrap(self, victim: Victim, state: DefenseState) -> NutNetModel:
         return NutNetModel(self, victim, state)
 
 

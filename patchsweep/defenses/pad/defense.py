@@ -48,7 +48,7 @@ class Pad(Defense):
         is_mixed = runtime.trainer.precision is not None and runtime.trainer.arithmetic == "bf16-mixed"
         return DefenseState(facts={"bfloat16": is_mixed})
 
-    def wrap(self, victim: Victim, state: DefenseState) -> "PadModel":
+    def wrap(self, victim: Victim, state: DefenseState) -> PadModel:
         return PadModel(self, victim, state)
 
 

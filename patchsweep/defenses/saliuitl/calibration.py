@@ -27,7 +27,7 @@ class DetectorSplits:
     calibration: list[list[Example]]  # By photograph.
 
     @staticmethod
-    def of(train: Sequence[Example], validation: Sequence[Example]) -> "DetectorSplits":
+    def of(train: Sequence[Example], validation: Sequence[Example]) -> DetectorSplits:
         groups, held_out = by_photograph(train), by_photograph(validation)
         kept = len(groups) - max(0, min(ENOUGH_PHOTOGRAPHS - len(held_out), int(LENT_SHARE * len(groups))))
         trained = kept - max(1, int(STOPPING_SHARE * kept))

@@ -67,7 +67,7 @@ class Detector:
         return {name: value.float() for name, value in self.network.state_dict().items()} | self.validation
 
     @staticmethod
-    def of(tensors: dict[str, Tensor], about: dict[str, Any]) -> "Detector":
+    def of(tensors: dict[str, Tensor], about: dict[str, Any]) -> Detector:
         validation = {name: tensors[name] for name in (CLEAN, ATTACKED)}
         validation |= {name: tensors[name] for name in (WHOLE, SHARE) if name in tensors}
         weights = {name: value for name, value in tensors.items() if name not in validation}
@@ -75,7 +75,7 @@ class Detector:
         return Detector(network.double(), validation, about)
 
     @staticmethod
-    def load(path: Path) -> "Detector":
+    def load(path: Path) -> Detector:
         about = read_about(path)
         try:
             return Detector.of(load_file(path), about)

@@ -69,7 +69,7 @@ class SaliuitlModel(DefendedModel):
 
     def purify(self, images: Tensor) -> Tensor:
         masks: Any = self.run(images).mask
-        return torch.stack(list(map(self.recovery.filled, images.cpu(), masks))).to(images)
+        return torch.stack(list(map(self.recovery.filled, images.cpu(), masks, strict=True))).to(images)
 
     def surrogate(self) -> DetectorSurrogate:
         return DetectorSurrogate(self.extractor, self.detector, self.threshold)

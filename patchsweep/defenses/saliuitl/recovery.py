@@ -37,7 +37,7 @@ class RecoverySettings(Schema):
     fill: Fill | None
     agreeing: PositiveInt | None
 
-    def over(self, saved: dict[str, Any]) -> "Recovery":
+    def over(self, saved: dict[str, Any]) -> Recovery:
         return Recovery.parse(saved | self.model_dump(exclude_none=True))
 
 

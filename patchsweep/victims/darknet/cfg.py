@@ -5,12 +5,10 @@ import re
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from patchsweep.errors import InputError
 from patchsweep.runtime.files import read_text
 
-Number = TypeVar("Number", int, float)
 MOST_BYTES = 1_000_000
 NO_EFFECT = {"dilation": "1", "scale": "1"}
 
@@ -38,13 +36,15 @@ class Section:
             raise self.error(f"{key} is missing. Add it.")
         return default
 
-    def numbers(self, key: str, kind: Callable[[str], Number], default: object = None) -> list[Number]:
+    def numbers[Number: (int, float)](
+        self, key: str, kind: Callable[[str], Number], default: object = None
+    ) -> list[Number]:
         text = self.text(key, None if default is None else str(default))
         try:
             values = [kind(item) for item in text.rstrip(",").split(",")]
             if all(map(math.isfinite, values)):
                 return values
-        except (ValueError, OverflowError):
+        except ValueError, OverflowError:
             pass
         raise self.error(f"{key}={text} must be {'whole numbers' if kind is int else 'numbers'}.", key)
 
