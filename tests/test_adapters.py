@@ -145,6 +145,14 @@ def test_a_hub_model_that_does_not_suit_is_refused_as_that(tmp_path, change, mes
         load("victim=hf", f"victim.name={tmp_path}")
 
 
+def test_a_folder_that_is_saved_again_gives_the_new_model(tmp_path):
+    fingerprints = set()
+    for _ in range(2):
+        saved_classifier(tmp_path)
+        fingerprints.add(load(f"victim.name={tmp_path}").fingerprint)
+    assert len(fingerprints) == 2
+
+
 def test_without_a_processor_nothing_is_guessed(tmp_path):
     saved_classifier(tmp_path)
     (tmp_path / "preprocessor_config.json").unlink()
@@ -325,6 +333,7 @@ def test_an_onnx_victim_takes_a_black_box_and_a_transferred_attack(tmp_path, tin
     own |= {"test": "as_trained", "trainer.enable_progress_bar": False}
     twin = {"name": "test_resnet", "checkpoint": tiny_files / "weights.pt", "input_size": 48}
     transfer = {"attack.surrogates": [twin], "attack.steps": 100, "target.classes": 1, "transform.scale_max": 0.5}
+    transfer["attack.temperature"] = 1  # This random network's two likely classes lie too close for a softer loss.
     for attack, keys in {"black_box": {"attack.queries": 100, "attack.size": 14}, "eot": transfer}.items():
         rows = patchsweep.evaluate("onnx", tiny_images, attack, settings=own | keys).summary
         success = rows[rows.metric == "success_rate"].set_index("patch").value

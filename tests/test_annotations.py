@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -49,9 +50,9 @@ def write_formats(root, scenes, sizes, names=("=car", "person")):
     }
 
 
-def read(overrides):
+def read(overrides, *parts):
     splits = Settings.parse(composed(*overrides)).data.splits(0, CLASSES.index, test_images=None, fitting=True)
-    return {e.path.stem: e.objects for e in splits.train + splits.validation + splits.test}
+    return {e.path.stem: e.objects for part in parts or ("train", "validation", "test") for e in getattr(splits, part)}
 
 
 @pytest.fixture
@@ -125,6 +126,43 @@ def test_a_missing_image_is_named(small, tmp_path, kind):
     (tmp_path / "images/3.png").unlink()
     with pytest.raises(InputError, match=r"3\.(png|txt|xml)"):
         read(small[kind])
+
+
+def test_two_coco_files_divide_one_folder(small, tmp_path):
+    whole = json.loads((tmp_path / "coco.json").read_text())
+    for name, ids in {"train": {0, 3, 6, 15}, "val": {9, 12}}.items():
+        own = {"images": [one for one in whole["images"] if one["id"] in ids]}
+        own["annotations"] = [one for one in whole["annotations"] if one["image_id"] in ids]
+        (tmp_path / f"{name}.json").write_text(json.dumps(whole | own))
+    keys = [*small["coco"], f"data.annotations={tmp_path}/train.json"]
+    assert read([*keys, f"data.test_annotations={tmp_path}/val.json", "data.test_fraction=0"]) == EXPECTED
+    assert read([*keys, f"data.test_annotations={tmp_path}/val.json"], "test").keys() == {"3", "4"}
+    with pytest.raises(InputError, match=r"Add data\.test_annotations"):
+        read([*keys, f"data.test_root={tmp_path}"])
+
+
+@pytest.mark.parametrize(
+    ("images", "files", "root"),
+    [
+        ("JPEGImages", "Annotations", "JPEGImages"),
+        ("JPEGImages/camera", "Annotations/camera", ""),
+        ("train/images", "train/labels", ""),
+        ("all", "all", "all"),
+    ],
+)
+def test_voc_finds_its_files_in_the_layouts_of_other_tools(small, tmp_path, images, files, root):
+    for old, new in (("images", images), ("Annotations", files)):
+        shutil.copytree(tmp_path / old, tmp_path / "moved" / new, dirs_exist_ok=True)
+    assert read(["data=voc", f"data.root={tmp_path}/moved/{root}"]) == EXPECTED
+
+
+def test_a_csv_file_keeps_its_split_and_labels_no_other_part(small, tmp_path):
+    rows = [f"train/{n}.png,person,{'train' if n < 4 else 'Valid'}" for n in range(6)]
+    (tmp_path / "labels.csv").write_text("\n".join(["filepaths,labels,data set", *rows]))
+    keys = ["data=csv", f"data.annotations={tmp_path}/labels.csv"]
+    assert read([*keys, f"data.root={tmp_path}/images"], "test").keys() == {"4", "5"}
+    with pytest.raises(InputError, match="lists 6 of 6 images"):
+        read([*keys, f"data.root={(tmp_path / 'images').rename(tmp_path / 'test')}"])
 
 
 def test_classes_match_by_name_and_unknown_ones_are_skipped_on_request(small, tmp_path):

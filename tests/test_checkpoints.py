@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ import yaml
 from omegaconf import OmegaConf
 from PIL import Image
 from timm.data import ImageNetInfo
-from torch import nn
 from torchvision.transforms.functional import rgb_to_grayscale
 
 from patchsweep.errors import InputError
@@ -173,7 +173,9 @@ def test_files_that_are_no_checkpoint_get_their_own_cause(tmp_path, weights):
     (tmp_path / "lfs.pt").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
     torch.save(weights, tmp_path / "cut.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "cut.pt").read_bytes()[:5000])
-    torch.jit.script(nn.Linear(1, 1)).save(tmp_path / "script.pt")
+    torch.save(weights, tmp_path / "script.pt")
+    with zipfile.ZipFile(tmp_path / "script.pt", "a") as archive:  # PyTorch knows a TorchScript file by this entry.
+        archive.writestr("script/constants.pkl", b"")
     for name, words in {"lfs": "git lfs pull", "cut": "damaged", "script": "TorchScript"}.items():
         with pytest.raises(InputError, match=words):
             load(f"victim.checkpoint={tmp_path}/{name}.pt")

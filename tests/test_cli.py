@@ -36,7 +36,9 @@ def fail_at(rotation_max, error, monkeypatch):
 def test_every_shipped_option_fits_its_schema(option):
     required = {"attack=file": ["attack.path=patch.png"], "attack=folder": ["attack.root=attacked"]}
     required["victim=darknet"] = ["victim.cfg=model.cfg", "victim.checkpoint=model.weights"]
-    required["victim=detector"] = ["victim.factory=module:build", "victim.input_size=320"]
+    required["victim=detector"] = required["victim=classifier"] = ["victim.factory=my:build", "victim.input_size=320"]
+    required |= {f"victim={name}": ["victim.checkpoint=my"] for name in ("onnx", "onnx_detector", "ultralytics")}
+    required |= {"victim=hf_detector": ["victim.name=my/model"], "data=csv": ["data.annotations=my.csv"]}
     required |= {"defense=function": ["defense.function=torch:sqrt"], "defense=saved": ["defense.path=my.safetensors"]}
     required["size=paper"] = required["size=small"] = ["experiment=rotation", "data=sample"]
     schema = ReportTask.of if option in ("task=report", "task=dashboard") else Settings.parse

@@ -199,11 +199,12 @@ def test_patchcleanser_is_refused_on_a_detector(detect):
     assert outcome.code == 2 and "objectseeker" in outcome.err
 
 
-@pytest.mark.parametrize(("option", "fix"), [("fns", "defense.layers="), ("themis", "defense.layer")])
-def test_a_transformer_is_refused_by_the_defenses_that_need_convolutions(program, tmp_path, option, fix):
+def test_fns_alone_refuses_a_transformer(program, tmp_path):
     torch.save(timm.create_model("test_vit").state_dict(), tmp_path / "vit.pt")
-    outcome = program("victim.name=test_vit", f"victim.checkpoint={tmp_path}/vit.pt", f"defense={option}")
-    assert outcome.code == 2 and fix in outcome.err
+    outcome = program(
+        "-m", "victim.name=test_vit", f"victim.checkpoint={tmp_path}/vit.pt", "defense=fns,themis,saliuitl"
+    )
+    assert outcome.code == 2 and "defense.layers=" in outcome.err and "themis" not in outcome.err
 
 
 def test_pad_names_its_extra(cli, monkeypatch):

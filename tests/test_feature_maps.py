@@ -53,10 +53,11 @@ def test_receptive_fields_are_those_of_the_gradient():
     assert cells.any() and torch.equal(extractor.receptive_field(cells), gradient[0].any(dim=0))
 
 
-def test_a_victim_with_no_max_pool_is_told_a_layer_that_works():
+def test_a_transformers_map_is_the_size_of_its_token_embeddings():
     victim = victim_of(timm.create_model("test_vit", img_size=64), (64, 64))
-    with pytest.raises(InputError, match=r"no max-pool.*patch_embed\.proj\.$"):
-        FeatureExtractor(victim, None)
+    extractor, image = FeatureExtractor(victim, None), victim.probe()
+    expected = victim.original.patch_embed.proj(victim.normalised(image)).abs().sum(dim=1)
+    assert extractor.layer == "abs:patch_embed.proj" and torch.allclose(extractor.maps(image), expected, atol=1e-4)
     with pytest.raises(InputError, match="cannot locate"):
         FeatureExtractor(victim, "blocks.0.attn.q_norm")
     assert (

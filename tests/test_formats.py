@@ -20,7 +20,7 @@ FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_4 = (Path(__file__).parent / f"format{versi
 FORMAT_5, FORMAT_6 = FORMAT_4.with_name("format5"), FORMAT_4.with_name("format6")
 COMMANDS_5 = yaml.safe_load((FORMAT_5 / "commands.yaml").read_text())
 RUNS_4 = ["sweep", "defended", "per_image"]
-NEW_METRICS = ["robust_accuracy", "converged", "attack_passes"]
+NEW_METRICS = ["adversarial_nap", "clean_nap", "robust_accuracy", "converged", "attack_passes"]
 
 
 def assert_same_figures(now, then):
@@ -34,6 +34,7 @@ def test_an_earlier_run_gives_the_tables_that_it_gave_then(program, run):
     assert outcome.code == 0 and "summary.csv" in tables
     for table in tables:
         now, then = (pd.read_csv(folder / table) for folder in (outcome.folder, run))
+        now = now[~now.metric.str.endswith("_nap")].reset_index(drop=True) if "metric" in now else now
         pd.testing.assert_frame_equal(now if "dial" in then else now.drop(columns="dial", errors="ignore"), then)
 
 

@@ -7,6 +7,8 @@ import torch
 
 import patchsweep
 from patchsweep.errors import InputError
+from patchsweep.report.sweep import shortened
+from patchsweep.runtime.privacy import public_value
 
 
 class Likes(torch.nn.Module):
@@ -59,6 +61,15 @@ def test_a_sweep_fits_each_patch_once_and_gives_the_transfer_table(cli, tiny_fil
     assert (outcome.folder / "sweep-grid.png").exists() and str(tmp_path) not in (
         outcome.folder / "report.html"
     ).read_text()
+
+
+def test_a_list_of_surrogates_is_labelled_entry_by_entry_and_without_folders():
+    typed = "[/home/client/first,google/vit-base-patch16-224,{victim:ultralytics,checkpoint:client/best.pt}]"
+    assert (
+        public_value("attack.surrogates", typed)
+        == "[first,google/vit-base-patch16-224,{victim:ultralytics,checkpoint:best.pt}]"
+    )
+    assert shortened("[resnet18.tv_in1k,mobilenetv2_100.ra_in1k,resnet50.tv_in1k]").startswith("[resnet18.tv_in1k,mob")
 
 
 def test_detectors_of_other_sizes_train_together_and_need_the_targets_name(detect, colour_files, tmp_path):

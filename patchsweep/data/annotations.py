@@ -48,6 +48,7 @@ class Annotation:
     objects: Sequence[Marked]
     size: tuple[float, float] | None = None
     is_relative: bool = False  # Whether corners are shares of the upright image's sides.
+    is_absent: bool = False  # Whether the image has no file, in a format where that means no object.
 
 
 class AnnotatedData(DataSource):
@@ -76,7 +77,12 @@ class AnnotatedData(DataSource):
         # A patch can learn from the victim's own boxes, but a test needs the truth.
         train, validation = ([done.get(e, e) for e in part] for part in parts[:2])
         if not (test := [done[e] for e in splits.test if e in done]):
-            raise InputError("No test image has an annotation. Check the paths, or add data.labels=false.")
+            raise InputError(
+                f"No test image has an annotation, among them {splits.test[0].path}. docs/annotations.md says where "
+                f"data={self.name} looks for one. To do without, add data.labels=false."
+            )
+        if absent := sum(found[e].is_absent for e in splits.test if e in found):
+            notes.append(f"Test images taken to show no object, for having no file of labels: {absent:,}.")
         if left_out := len(splits.test) - len(test):
             notes.append(f"Test images left out for having no annotation: {left_out:,}.")
         return Splits(train, validation, test, splits.notes + notes)
@@ -93,7 +99,7 @@ class AnnotatedData(DataSource):
         raise InputError(
             f"The victim has no one class for {some_of(map(repr, unknown), 20)} (first in {first}). Give its classes "
             "these names with victim.class_names, or leave such objects out with data.skip_unknown_classes=true. "
-            "With data.labels=false, no annotation is read."
+            "With data.labels=false, the victim's own boxes are the truth."
         )
 
     def _boxes(self, example: Example, annotation: Annotation, labels: dict[str, int]) -> tuple[LabelledBox, ...]:

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pycocotools import mask
+from pydantic import model_validator
 
 from patchsweep.data.annotations import AnnotatedData, Annotation, Corners, Marked, around
-from patchsweep.data.listing import ClassLookup, photograph_names
+from patchsweep.data.listing import ClassLookup, Listing, photograph_names
 from patchsweep.data.matching import ImageIndex
+from patchsweep.data.source import DataSource
 from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError
 from patchsweep.runtime.files import modified, read_text
@@ -24,40 +26,52 @@ class CocoData(AnnotatedData):
     annotations: UserPath | None
     test_annotations: UserPath | None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _share_folder(cls, given: Any) -> Any:
+        """Two files may divide the images of one folder."""
+        if isinstance(given, dict) and given.get("test_annotations") and not given.get("test_root"):
+            return given | {"test_root": given.get("root")}
+        return given
+
     @property
     def has_boxes(self) -> bool:
         return self.labels
 
+    def splits(self, seed: int, lookup: ClassLookup, *, test_images: int | None, fitting: bool) -> Splits:
+        if self.labels and not self._test_file:
+            key = "test_annotations" if self.root and self.test_root else "annotations"
+            raise InputError(f"The test images need their JSON file. Add data.{key}=/path/to/instances.json.")
+        return super().splits(seed, lookup, test_images=test_images, fitting=fitting)
+
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         return self.read_folder(self.required_root(), seed, lookup)
 
+    def read_test_root(self, seed: int, lookup: ClassLookup, most: int) -> Listing:
+        return DataSource.read_test_root(self.model_copy(update={"annotations": self._test_file}), seed, lookup, most)
+
     def names_in(self, root: Path) -> tuple[list[str], list[str]]:
         names, notes = photograph_names(root, labelled=False)
-        if (known := self._annotated().get(root)) is None:
+        if self.annotations is None:
             return names, notes
+        known = _annotations(self.annotations, root)
         listed = [name for name in names if root / name in known]
         note = f"Images left out for not being in the annotations: {len(names) - len(listed):,}."
-        return listed, notes + [note] * (len(listed) < len(names))
+        return listed, notes + [note] * (len(listed) < len(names) and self.root != self.test_root)
 
     def annotations_of(self, images: Sequence[Path]) -> list[Annotation | None]:
-        known = {path: one for folder in self._annotated().values() for path, one in folder.items()}
+        known: dict[Path, Annotation] = {}
+        for file, root in ((self.annotations, self.root), (self._test_file, self.test_root)):
+            known |= _annotations(file, root) if file and root else {}
         return [known.get(path) for path in images]
 
-    def _annotated(self) -> dict[Path, dict[Path, Annotation]]:
-        """Return each folder's annotations. With a test_root and one file, that file describes the test images."""
-        if not (self.annotations or self.test_annotations):
-            raise InputError("data=coco needs its JSON file. Add data.annotations=/path/to/instances.json.")
-        if self.test_annotations and not self.test_root:
-            raise InputError("data.test_annotations describes the images of data.test_root. Set that too.")
-        if self.test_annotations:
-            files = {self.root: self.annotations, self.test_root: self.test_annotations}
-        else:
-            files = {self.test_root or self.required_root(): self.annotations}
-        return {
-            root: _read(file, root, modified(file), root.is_dir() and root.stat().st_mtime_ns)
-            for root, file in files.items()
-            if root and file
-        }
+    @property
+    def _test_file(self) -> Path | None:
+        return self.test_annotations or (None if self.root and self.test_root else self.annotations)
+
+
+def _annotations(file: Path, root: Path) -> dict[Path, Annotation]:
+    return _read(file, root, modified(file), root.is_dir() and root.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=2)

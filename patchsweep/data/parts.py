@@ -49,6 +49,11 @@ def split_parts(root: Path, names: Sequence[str], *, labelled: bool) -> dict[str
     return {role: _part(root, folders) for role, folders in grouped.items()}
 
 
+def role_of(folder: str) -> str:
+    """Return train, val or test for the first name in this path that means one, and else nothing."""
+    return _part_of(folder)[0]
+
+
 def _part_of(folder: str) -> tuple[str, str]:
     """Return the role of the first subfolder in this path that names a part, and the path up to there."""
     steps = folder.split("/")

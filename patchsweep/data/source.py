@@ -99,12 +99,16 @@ class DataSource(Schema):
     def read_folder(self, root: Path, seed: int, lookup: ClassLookup) -> Splits:
         """Follow the split that the folder has, or else split it by seed."""
         parts, notes = self._parts(root)
+        splits = self.read_parts(parts, seed, lookup)
+        return replace(splits, notes=notes + splits.notes)
+
+    def read_parts(self, parts: list[Part], seed: int, lookup: ClassLookup) -> Splits:
+        """Follow parts in the order train, val, test, or split a single one by seed."""
         folders = [part.folder.resolve() for part in parts]
         if self.test_root and self.test_root.resolve() in folders[1:]:  # Such as val, which then cannot validate.
             parts = parts[: folders.index(self.test_root.resolve(), 1) + 1]
         listings = [self.read_part(part, seed, lookup) for part in parts]
-        splits = self.apart(*listings) if len(listings) > 1 else self.divide(listings[0])
-        return replace(splits, notes=notes + splits.notes)
+        return self.apart(*listings) if len(listings) > 1 else self.divide(listings[0])
 
     def read_test_root(self, seed: int, lookup: ClassLookup, most: int) -> Listing:
         assert self.test_root is not None

@@ -2,12 +2,15 @@
 
 import csv
 import io
+from collections import defaultdict
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from patchsweep.data.listing import ClassLookup, photograph_names
 from patchsweep.data.matching import ImageIndex
-from patchsweep.data.parts import Part
+from patchsweep.data.parts import Part, role_of
 from patchsweep.data.source import DataSource
 from patchsweep.data.splits import Splits
 from patchsweep.errors import InputError, some_of
@@ -16,25 +19,51 @@ from patchsweep.schema import UserPath
 
 MOST_BYTES = 500_000_000
 # The first of these that a header has is taken. Case, spaces and underscores do not count.
-IMAGE_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image", "imagename", "img", "imageid", "id")
+IMAGE_COLUMNS = (
+    "path",
+    "filepath",
+    "filepaths",
+    "imagepath",
+    "file",
+    "filename",
+    "image",
+    "imagename",
+    "img",
+    "imageid",
+    "id",
+)
 CLASS_COLUMNS = ("label", "labels", "class", "classname", "labelname", "category", "target", "classid")
+PART_COLUMNS = ("split", "set", "subset", "dataset", "partition")
+
+
+class _Row(NamedTuple):
+    label: str
+    part: str  # train, val or test, if the file says so.
 
 
 class CsvData(DataSource):
     annotations: UserPath
 
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
-        return self.read_folder(self.required_root(), seed, lookup)
+        root, rows = self.required_root(), self._rows()
+        (names, notes), parts = self.names_in(root), defaultdict(list)
+        for name in names:
+            parts[rows[root / name].part].append(name)
+        if "" in parts or len(parts) < 2:
+            return self.read_folder(root, seed, lookup)
+        roles = [role for role in ("train", "val", "test") if role in parts]
+        splits = self.read_parts([Part(root, parts[role]) for role in roles], seed, lookup)
+        return replace(splits, notes=[*notes, f"The CSV file's split is followed: {', '.join(roles)}.", *splits.notes])
 
     def names_in(self, root: Path) -> tuple[list[str], list[str]]:
-        (names, notes), known = photograph_names(root, labelled=False), self._classes()
+        (names, notes), known = photograph_names(root, labelled=False), self._rows()
         if not (listed := [name for name in names if root / name in known]):
             raise InputError(f"{self.annotations} lists no image of {root}. Add them to it, or check the path.")
         note = f"Images left out for not being in the CSV file: {len(names) - len(listed):,}."
         return listed, notes + [note] * (len(listed) < len(names))
 
     def labels_of(self, part: Part, lookup: ClassLookup) -> dict[str, int]:
-        known, indices, problems = self._classes(), {}, {}
+        known, indices, problems = {path: row.label for path, row in self._rows().items()}, {}, {}
         for name in dict.fromkeys(known[part.folder / image] for image in part.names):
             try:
                 indices[name] = lookup(name)
@@ -46,7 +75,7 @@ class CsvData(DataSource):
             raise InputError(f"{self.annotations}: {problems[first]}{also}")
         return {image: indices[known[part.folder / image]] for image in part.names}
 
-    def _classes(self) -> dict[Path, str]:
+    def _rows(self) -> dict[Path, _Row]:
         roots = tuple(root for root in (self.root, self.test_root) if root)
         return _read(
             self.annotations, roots, modified(self.annotations), *(r.is_dir() and r.stat().st_mtime_ns for r in roots)
@@ -54,7 +83,7 @@ class CsvData(DataSource):
 
 
 @lru_cache(maxsize=1)
-def _read(file: Path, roots: tuple[Path, ...], *_modified: object) -> dict[Path, str]:
+def _read(file: Path, roots: tuple[Path, ...], *_modified: object) -> dict[Path, _Row]:
     text = read_text(file, "data.annotations", MOST_BYTES).strip()
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     try:
@@ -78,9 +107,11 @@ def _read(file: Path, roots: tuple[Path, ...], *_modified: object) -> dict[Path,
     rows = rows[has_header:]
     if short := [line for line, row in rows if len(row) != len(header) or not (row[image] and row[label])]:
         raise InputError(f"{file}, line {short[0]}, needs {len(header)} cells, with an image and a class. Mend it.")
-    classes: dict[Path, str] = {}
+    classes: dict[Path, _Row] = {}
+    part = next((header.index(name) for name in PART_COLUMNS if name in header), None)
     paths = index.find_all([row[image] for _, row in rows], file, some_of(roots))
     for path, (line, row) in zip(paths, rows, strict=True):
-        if classes.setdefault(path, row[label]) != row[label]:
+        own = _Row(row[label], "" if part is None else role_of(row[part]))
+        if classes.setdefault(path, own).label != own.label:
             raise InputError(f"{file}, line {line}, gives {row[image]} a second class. Keep one.")
     return classes

@@ -1,8 +1,8 @@
 """`data=voc`: Pascal VOC as it unpacks, or any images with an XML file each."""
 
 import re
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,6 +16,7 @@ from patchsweep.runtime.files import read_text
 
 MOST_BYTES = 10_000_000
 IMAGE_FOLDERS = ("JPEGImages", "images")
+LABEL_FOLDERS = ("Annotations", "annotations", "labels", "xml")
 
 
 class VocData(AnnotatedData):
@@ -24,22 +25,35 @@ class VocData(AnnotatedData):
     @property
     def has_boxes(self) -> bool:
         root = self.test_root or self.root
-        return self.labels and root is not None and next(_voc_year(root).rglob("*.[xX][mM][lL]"), None) is not None
+        return self.labels and root is not None and next(_xml_files(root), None) is not None
+
+    def splits(self, seed: int, lookup: ClassLookup, *, test_images: int | None, fitting: bool) -> Splits:
+        splits = super().splits(seed, lookup, test_images=test_images, fitting=fitting)
+        note = "The test images have no XML files, so the victim's clean boxes are the truth."
+        return replace(splits, notes=splits.notes + [note] * (self.labels and not self.has_boxes))
 
     def annotations_of(self, images: Sequence[Path]) -> list[Annotation | None]:
-        files_for = cache(_xml_files)
-        for folder in {image.parent for image in images}:
-            stems = {path.stem for path in folder.iterdir() if path.suffix.lower() != ".xml"}
-            if lost := [path for stem, path in files_for(folder).items() if stem not in stems]:
-                raise InputError(f"{folder} has no image for {some_of(lost, 3)}. Add it, or remove its annotation.")
-        return [_read_xml(file) if (file := files_for(one.parent).get(one.stem)) else None for one in images]
+        roots = [root for root in (self.root, self.test_root) if root]
+        files = {_place(path): path for root in roots for path in _xml_files(root)}
+        found = [files.get(_place(image)) for image in images]
+        present = {
+            _place(one)
+            for folder in {image.parent for image in images}
+            for one in folder.iterdir()
+            if one.suffix.lower() != ".xml"
+        }
+        # A folder of XML files may serve several of images, and only those in use are known here.
+        used = {_place(image)[:-1] for image, file in zip(images, found, strict=True) if file}
+        if lost := [path for place, path in files.items() if place[:-1] in used and place not in present]:
+            raise InputError(f"There is no image for {some_of(lost, 3)}. Add it, or remove its annotation.")
+        return [_read_xml(file) if file else None for file in found]
 
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         year = _voc_year(self.required_root())
         for parts in (("trainval", "test"), ("train", "val")):
             lists = [year / "ImageSets" / "Main" / f"{part}.txt" for part in parts]
             if all(path.is_file() for path in lists):
-                return self.apart(*(self._listed(year / "JPEGImages", path, seed) for path in lists))
+                return self.apart(*(self._listed(self.tested_in(year), path, seed) for path in lists))
         return self.read_folder(self.tested_in(year), seed, lookup)
 
     def tested_in(self, test_root: Path) -> Path:
@@ -62,15 +76,17 @@ def _voc_year(root: Path) -> Path:
     return years[0] if years else root
 
 
-def _annotation_folder(folder: Path) -> Path:
-    """Return where the XML files of a folder of images lie: under Annotations, or else among the images."""
-    holders = [folder.parent] if folder.name in IMAGE_FOLDERS else []
-    return next(filter(None, (first_folder(one, ["Annotations", "annotations"]) for one in [*holders, folder])), folder)
+def _xml_files(root: Path) -> Iterator[Path]:
+    year = _voc_year(root)
+    year = year.parent if year.name in IMAGE_FOLDERS and first_folder(year.parent, LABEL_FOLDERS) else year
+    # Named apart, since a search does not follow a link to a folder.
+    files = (first_folder(year, LABEL_FOLDERS[:2]) or year).rglob("*.xml", case_sensitive=False)
+    return (path for path in files if not path.name.startswith("."))
 
 
-def _xml_files(folder: Path) -> dict[str, Path]:
-    files = _annotation_folder(folder).glob("*.[xX][mM][lL]")
-    return {path.stem: path for path in sorted(files) if not path.name.startswith(".")}
+def _place(path: Path) -> tuple[str, ...]:
+    """Return what an image's path and its annotation's have in common."""
+    return (*(part for part in path.absolute().parent.parts if part not in IMAGE_FOLDERS + LABEL_FOLDERS), path.stem)
 
 
 def _read_xml(path: Path) -> Annotation:

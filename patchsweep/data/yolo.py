@@ -28,14 +28,15 @@ class YoloData(AnnotatedData):
 
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         parts = self._own_parts(self.required_root())
-        listings = [self.read_part(part, seed, lookup) for part in parts]
-        return self.apart(*listings) if len(listings) > 1 else self.divide(listings[0])
+        return self.read_parts(parts, seed, lookup)
 
     def read_test_root(self, seed: int, lookup: ClassLookup, most: int) -> Listing:
         assert self.test_root is not None
         if self.root and not _descriptions(self.test_root):
             return super().read_test_root(seed, lookup, most)
-        return self.read_part(self._own_parts(self.test_root)[-1], seed, lookup, most)
+        *others, last = self._own_parts(self.test_root)
+        listing = self.read_part(last, seed, lookup, most)
+        return Listing(listing.examples, listing.notes + ["Only the YAML file's last part is tested."] * bool(others))
 
     def annotations_of(self, images: Sequence[Path]) -> list[Annotation | None]:
         roots = [root for root in (self.root, self.test_root) if root and _descriptions(root)]
@@ -142,7 +143,7 @@ def _read_labels(path: Path, names: dict[int, str], has_keypoints: bool) -> Anno
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}.") from error
     # Ultralytics drops repeated lines too.
-    return Annotation(str(path), list(dict.fromkeys(objects)), is_relative=True)
+    return Annotation(str(path), list(dict.fromkeys(objects)), is_relative=True, is_absent=not path.is_file())
 
 
 def _object(words: list[str], names: dict[int, str]) -> Marked:

@@ -45,7 +45,8 @@ class Themis(Defense):
         feature_extractor(victim, self.layer)
 
     def learn(self, victim: Victim, threat: ThreatModel, splits: Splits, runtime: Runtime) -> DefenseState:
-        return DefenseState(facts={"bound": math.sqrt(self.area_factor) * patch_side(self.patch_size, victim, threat)})
+        bound = math.sqrt(self.area_factor) * patch_side(self.patch_size, victim, threat)
+        return DefenseState(facts={"bound": bound, "layer": feature_extractor(victim, self.layer).layer})
 
     def wrap(self, victim: Victim, state: DefenseState) -> ThemisModel:
         return ThemisModel(self, victim, state)
@@ -88,7 +89,8 @@ def voted(labels: Sequence[int], own: int) -> int:
 class ThemisModel(DefendedModel):
     def __init__(self, defense: Themis, victim: Victim, state: DefenseState) -> None:
         super().__init__(defense, victim, state)
-        self.bound, self.extractor = state.facts["bound"], feature_extractor(victim, defense.layer)
+        self.bound = state.facts["bound"]
+        self.extractor = feature_extractor(victim, state.facts.get("layer", defense.layer))
         self.editor = FeatureEditor(victim, [self.extractor.module_name], "defense.layer")
         stride = round(self.victim.image_size[0] / self.extractor.size[0])
         self.side = min(max(1, int(self.bound // stride)), *self.extractor.size)

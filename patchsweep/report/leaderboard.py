@@ -54,7 +54,8 @@ def leaderboard(sweep: Sweep) -> pd.DataFrame:
 def _row(job: Job) -> dict[str, Any]:
     spent = job.pooled[(job.pooled.metric == "attack_passes") & job.pooled.patch.isin(["trained", "aware"])]
     knows_it = job.is_defended and job.attacked_defense == job.settings["defense"]["name"]
-    clean = job.summary[job.summary.metric == "clean_accuracy"]
+    clean = job.rates("clean_recall", "trained")  # A detector's, where objects are annotated.
+    clean = job.summary[job.summary.metric == "clean_accuracy"] if clean.empty else clean
     return _estimate(job.rates("robust_accuracy")) | {
         "job": job.name,
         "attacker": "aware" if job.is_aware or knows_it else "unaware" if job.is_defended else UNDEFINED,

@@ -1,5 +1,6 @@
 """Sweeps as they lie on disk."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from patchsweep.errors import InputError, some_of
 from patchsweep.report.job import Job
 from patchsweep.runtime import layout
 from patchsweep.runtime.files import read_json
-from patchsweep.runtime.privacy import is_path, last_part
+from patchsweep.runtime.privacy import is_path, public_value
 
 # Keys that change no result, and so never tell jobs apart.
 INCIDENTAL_KEYS = ("logger", "store", "trainer.enable_progress_bar", "trainer.checkpoint_seconds", "targets_per_job")
@@ -120,6 +121,9 @@ class Sweep:
 
 
 def shortened(text: str) -> str:
+    # Each of a few names on its own, or a list of two models would read as one.
+    if len(text) > LONGEST_LABEL and re.fullmatch(r"\[[^\[\]{}]+\]", text) and text.count(",") < MOST_KEYS_IN_LABEL:
+        return f"[{','.join(map(shortened, text[1:-1].split(',')))}]"
     return text if len(text) <= LONGEST_LABEL else f"…{text[1 - LONGEST_LABEL :]}"
 
 
@@ -156,9 +160,10 @@ def _with_public_values(sweep: Sweep) -> Sweep:
     """Cut swept paths to their last part. Those that end alike are numbered, to tell their jobs apart."""
     public: dict[tuple[str, str], str] = {}
     for key in sweep.keys:
-        paths = [path for path in dict.fromkeys(job.typed(key) for job in sweep.jobs) if is_path(key, path)]
-        are_distinct = len({*map(last_part, paths)}) == len(paths)
-        public |= {(key, p): last_part(p) + ("" if are_distinct else f" ({n})") for n, p in enumerate(paths, 1)}
+        cut = {typed: public_value(key, typed) for typed in (job.typed(key) for job in sweep.jobs)}
+        cut = {typed: short for typed, short in cut.items() if short != typed or is_path(key, typed)}
+        are_distinct = len({*cut.values()}) == len(cut)
+        public |= {(key, p): cut[p] + ("" if are_distinct else f" ({n})") for n, p in enumerate(cut, 1)}
     values = ({key: public.get((key, job.typed(key)), "") for key in sweep.keys} for job in sweep.jobs)
     return replace(sweep, jobs=[replace(job, public_values=own) for job, own in zip(sweep.jobs, values, strict=True)])
 

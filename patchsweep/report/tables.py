@@ -96,7 +96,9 @@ def _of_detector(job: Job) -> dict[str, str]:
     rows = job.pooled[(job.pooled.cells == AS_TRAINED) & (job.pooled.patch == "trained")]
     if (rows.metric == "clean_ap50").any():
         bound = "≤ " * job.is_lower_bound()
-        precisions = {"recall": job.figure("recall")} | {
+        precisions = {
+            "recall": f"{job.rates('clean_recall', 'trained').value.iloc[0]:.0%} → {job.figure('recall')}"
+        } | {
             title: f"{job.rates(f'clean_{metric}', 'trained').value.iloc[0]:.3f} → {bound}"
             + as_fraction(job.rates(f"attacked_{metric}"))
             for title, metric in PRECISIONS.items()

@@ -14,6 +14,8 @@ FILES_IN_TEXT = re.compile(
     rf"""{PIXELS_OF}|(?<![^\s'"(=:]){PATH_START}\S|[^\s'"(=]*[/\\]\S*\.[A-Za-z]\w+"""
     r"|(^|(?<=[:.] ))((?![:.] ).)*\.(?i:jpe?g|jpe|jfif|png|webp|bmp|tiff?|gif|p[pg]m|avif)\b"
 )
+# A value within brackets, after any key of a dictionary.
+LIST_ENTRY = re.compile(r"( *\w{2,}: *)?([^\[\]{},]+)")
 WITHHELD = "(a local path)"
 
 
@@ -32,6 +34,13 @@ def last_part(path: str) -> str:
 
 def public_name(name: str) -> str:
     return last_part(name) if is_path("", name) else name
+
+
+def public_value(key: str, typed: str) -> str:
+    """Cut a typed value to its last part if it is a path, and likewise each entry of a list."""
+    if not typed.startswith("["):
+        return last_part(typed) if is_path(key, typed) else typed
+    return LIST_ENTRY.sub(lambda entry: (entry[1] or "") + public_value((entry[1] or key).strip(" :"), entry[2]), typed)
 
 
 def public_settings(settings: Any, key: str = "") -> Any:

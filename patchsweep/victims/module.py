@@ -6,7 +6,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import InstanceOf
 from torch import nn
 
@@ -81,8 +80,8 @@ def usual_classes(victim: Victim, class_names: Path | Sequence[str] | None) -> C
 
 
 def _private_copy(model: Any) -> nn.Module:
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise InputError("model must be a torch.nn.Module and not TorchScript, whose layers cannot be hooked.")
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     model = getattr(model, "_orig_mod", model)  # That is where torch.compile keeps the module.
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module

@@ -1,5 +1,6 @@
 """What the shipped options of the `victim` group share."""
 
+import glob
 import importlib
 from abc import abstractmethod
 from functools import lru_cache
@@ -24,7 +25,13 @@ class StoredVictim(VictimSource):
     def build(self) -> Victim: ...
 
     def load(self) -> Any:
-        return _last_built(self, modified(*self._paths().values()))
+        folder = Path(getattr(self, "name", "").removeprefix("local-dir:") or "?").expanduser()
+        files = [*self._paths().values(), *(sorted(folder.iterdir()) if folder.is_dir() else ())]
+        # An ONNX file may keep its weights in another, whose name starts like its own.
+        files += [
+            one for file in files if file.suffix == ".onnx" for one in file.parent.glob(f"{glob.escape(file.name)}?*")
+        ]
+        return _last_built(self, (*(file.absolute() for file in files), *modified(*files)))
 
     def source(self) -> dict[str, Any]:
         """Return the settings that shape the predictions, with paths that hold in any working folder."""

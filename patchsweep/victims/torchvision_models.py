@@ -5,11 +5,13 @@ import math
 from contextlib import suppress
 from typing import Any
 
+from torch import nn
 from torchvision import models
 
 from patchsweep.errors import InputError, first_line, some_of, suggestion
 from patchsweep.schema import UserPath
 from patchsweep.victims.checkpoint import Checkpoint, load_into
+from patchsweep.victims.checkpoint_file import named_tensors, read_checkpoint
 from patchsweep.victims.class_file import aliases_from
 from patchsweep.victims.classes import Classes
 from patchsweep.victims.classifier import Classifier
@@ -21,6 +23,7 @@ AS_PRETRAINED = {
     "inception_v3": {"transform_input": True, "init_weights": False},
     "googlenet": {"transform_input": True, "init_weights": False},
 }
+WITHOUT_EPSILON = [f"{name}_resnet50_fpn" for name in ("fasterrcnn", "retinanet", "maskrcnn", "keypointrcnn")]
 
 
 class TorchvisionSource(StoredVictim):
@@ -55,7 +58,14 @@ class TorchvisionSource(StoredVictim):
         def build(classes: int | None) -> Any:
             return models.get_model(self.name, **options, **({"num_classes": classes} if classes else {}))
 
-        return load_into(build, self.name, self.checkpoint, self.checkpoint_key, len(published.meta["categories"]))
+        if self.name == "googlenet":  # Its published weights load without the auxiliary heads.
+            options["aux_logits"] = any("aux1." in name for name, _ in named_tensors(read_checkpoint(self.checkpoint)))
+        own = load_into(build, self.name, self.checkpoint, self.checkpoint_key, len(published.meta["categories"]))
+        if self.name in WITHOUT_EPSILON:
+            for layer in own.model.modules():
+                if isinstance(layer, nn.BatchNorm2d):
+                    layer.eps = 1e-30  # BatchNorm2d takes no zero.
+        return own
 
     def classes(self, own: Checkpoint, count: int, usual: Classes) -> Classes:
         if self.class_names:

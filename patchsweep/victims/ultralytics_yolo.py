@@ -72,7 +72,9 @@ class _Proposing(nn.Module):
         self.yolo = yolo
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return proposals_of(self.yolo(images)[0])
+        predictions, raw = self.yolo(images)
+        # From the logits, since in bfloat16 a sure score would round to 1 and lose its gradient.
+        return proposals_of(predictions)[0], raw["scores"].mT.float().sigmoid()
 
 
 @cache
