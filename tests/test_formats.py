@@ -24,7 +24,8 @@ NEW_METRICS = ["adversarial_nap", "clean_nap", "robust_accuracy", "converged", "
 
 
 def assert_same_figures(now, then):
-    pd.testing.assert_frame_equal(now[~now.metric.isin(NEW_METRICS)].reset_index(drop=True), then, check_dtype=False)
+    now, then = (rows[~rows.metric.isin(NEW_METRICS)].reset_index(drop=True) for rows in (now, then))
+    pd.testing.assert_frame_equal(now, then, check_dtype=False)
 
 
 @pytest.mark.parametrize("run", [FORMAT_1, FORMAT_2, FORMAT_3, *(FORMAT_4 / name for name in RUNS_4)])
