@@ -1,6 +1,6 @@
 """A patch as a MAITE Augmentation, and a defended model as a MAITE Model. Neither needs the maite package."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms.functional import pil_to_tensor
 
+from patchsweep.data.annotations import class_of
 from patchsweep.data.given import as_picture, as_tensor
 from patchsweep.defenses.base import DefendedModel
 from patchsweep.defenses.none import Undefended
-from patchsweep.errors import InputError
+from patchsweep.errors import InputError, some_of
 from patchsweep.runtime.hashing import random_stream
 from patchsweep.tasks import CLASSIFICATION, DETECTION
 from patchsweep.transforms.boxes import CLASS, CORNERS, SCORE
@@ -34,13 +35,26 @@ class Detections:
 class Model:
     """Takes (3, H, W) images of any size, as bytes or as floats in [0, 1], and prepares them as a sweep does.
 
-    A defended classifier gives a label and no scores, so its output is one-hot.
+    A defended classifier gives a label and no scores, so its output is one-hot. With a data set's `index2label`,
+    outputs have that set's numbers, matched by name. The victim's other classes then share one last score, or their
+    boxes are left out.
     """
 
-    def __init__(self, defended: DefendedModel) -> None:
+    def __init__(self, defended: DefendedModel, index2label: Mapping[int, str] | None = None) -> None:
+        if not isinstance(defended, DefendedModel):
+            raise InputError(
+                'Model takes what fit_defense or load_defense returns. For no defense, give defense="none".'
+            )
         self.defended, self.victim = defended, defended.victim
-        name = f"{self.victim.name}, defense {defended.defense.name}"
-        self.metadata: Any = {"id": name, "index2label": dict(enumerate(self.victim.classes.names))}
+        classes = self.victim.classes
+        names = dict(index2label or enumerate(classes.names))
+        own = {number: class_of(name, classes.index) if index2label else number for number, name in names.items()}
+        if unknown := [names[number] for number, index in own.items() if index is None]:
+            raise InputError(f"The victim has no one class for {some_of(unknown)}. Leave those out of index2label.")
+        self._other = max(names) + 1
+        self._numbers = torch.full((len(classes),), self._other)  # The data set's number of each output.
+        self._numbers[torch.tensor([*own.values()])] = torch.tensor([*own])
+        self.metadata: Any = {"id": f"{self.victim.name}, defense {defended.defense.name}", "index2label": names}
 
     def prepared(self, image: Any) -> Tensor:
         picture = as_picture(image, 0).convert("RGB")
@@ -49,19 +63,21 @@ class Model:
 
     def __call__(self, batch: Sequence[Any], /) -> list[Any]:
         victim, images = self.victim, torch.stack([*map(self.prepared, batch)]).to(self.victim.device)
-        if victim.task is CLASSIFICATION and isinstance(self.defended, Undefended):
-            return list(victim.outputs(images).softmax(dim=1).cpu().numpy())
-        predictions = self.defended(images).recovered
-        if victim.task is CLASSIFICATION:
-            return [functional.one_hot(label, len(victim.classes)).float().numpy() for label in predictions]
-        return [
-            Detections(
-                victim.preprocessing.in_photograph(boxes[:, CORNERS], *as_picture(image, 0).size[::-1]).numpy(),
-                boxes[:, CLASS].long().numpy(),
-                boxes[:, SCORE].numpy(),
-            )
-            for image, boxes in zip(batch, predictions, strict=True)
-        ]
+        if victim.task is DETECTION:
+            return [*map(self._detections, batch, self.defended(images).recovered, strict=True)]
+        if isinstance(self.defended, Undefended):
+            scores = victim.outputs(images).softmax(dim=1).cpu()
+        else:
+            scores = functional.one_hot(torch.stack([*self.defended(images).recovered]), len(victim.classes)).float()
+        # The largest and not the sum, so that the best score stays the victim's own prediction.
+        renumbered = torch.zeros(len(scores), max(self._other, int(self._numbers.max()) + 1))
+        return list(renumbered.scatter_reduce(1, self._numbers.expand_as(scores), scores, "amax").numpy())
+
+    def _detections(self, image: Any, boxes: Tensor) -> Detections:
+        labels = self._numbers[boxes[:, CLASS].long()]
+        boxes, labels = boxes[labels != self._other], labels[labels != self._other]
+        corners = self.victim.preprocessing.in_photograph(boxes[:, CORNERS], *as_picture(image, 0).size[::-1])
+        return Detections(corners.numpy(), labels.numpy(), boxes[:, SCORE].numpy())
 
 
 class PatchAugmentation:
@@ -87,6 +103,8 @@ class PatchAugmentation:
         model: Model | None = None,
         seed: int = 0,
     ) -> None:
+        if not isinstance(patch, Patch):
+            raise InputError("PatchAugmentation takes what load_patch returns, or one of a result's patches.")
         scales = patch.about.get("scale") if scale is None else np.broadcast_to(scale, 2).tolist()
         if scales is None or not 0 < scales[0] <= scales[1] <= 1:
             raise InputError("Give scale, the patch's side as a share in (0, 1], or a range of such shares.")

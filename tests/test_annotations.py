@@ -104,6 +104,7 @@ def test_polygons_overhangs_and_foreign_paths_give_the_clean_result(small, tmp_p
         ("coco", "coco.json", '"category_id": 8', '"category_id": 9', "coco.json .* no such category_id"),
         ("coco", "coco.json", "[4, 6, 26, 34]", "[400, 6, 26, 34]", "coco.json, image .* outside its image"),
         ("coco", "coco.json", "[4, 6, 26, 34]", "[4, 6, -26, 34]", "negative or undefined size"),
+        ("coco", "coco.json", "[4, 6, 26, 34]", "[30, 20, 50, 44]", "5 of 10 boxes stick out"),
         ("coco", "coco.json", '"width": 56', '"width": 112', "is for an image of 112 × 48 px"),
         ("coco", "coco.json", '"person"', '"persn"', "no one class for 'persn'"),
         ("coco", "coco.json", "]}", "]", "not valid JSON"),

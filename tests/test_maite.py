@@ -62,6 +62,14 @@ def test_a_classifier_goes_through_maite(tiny_model, tiny_images, tmp_path):
         assert clean == 1 and attacked == alone < 0.6
 
 
+def test_a_classifiers_scores_take_a_data_sets_own_numbers(tiny_model, tiny_images, tmp_path):
+    named = {"victim.class_names": list("abcde")}
+    defended = patchsweep.fit_defense(tiny_model, tiny_images, defense="none", store=tmp_path, settings=named)
+    own = np.argmax(Model(defended)(tiny_images), axis=1)
+    scores = np.array(Model(defended, {0: "b", 1: "a"})(tiny_images))
+    assert set(own) == {1, 3} and scores.shape[1] == 3 and (scores.argmax(axis=1) == np.where(own == 1, 0, 2)).all()
+
+
 def test_a_detector_goes_through_maite(colour_files, tmp_path):
     # Twice the victim's size, and with other class numbers than its own.
     images = [
@@ -77,7 +85,10 @@ def test_a_detector_goes_through_maite(colour_files, tmp_path):
     assert figures["clean_ap50"] == pytest.approx(1) and figures["recall"] == 0
 
     [patch] = result.patches
-    model = Model(patchsweep.fit_defense("darknet", dataset, defense="none", store=tmp_path, settings=keys))
+    model = Model(
+        patchsweep.fit_defense("darknet", dataset, defense="none", store=tmp_path, settings=keys), {5: "person"}
+    )
+    assert model(images[1:2])[0].labels.tolist() == [5]  # That image also shows a car.
     assert isinstance(model, detection.Model) and isinstance(dataset, detection.Dataset)
     found = Mean(lambda own, target: bool((np.abs(own.boxes - target.boxes).max(axis=1) < 1).any()))
     rates = [

@@ -135,7 +135,7 @@ def test_a_job_that_runs_out_of_memory_goes_on_in_smaller_batches(cli, monkeypat
 
 def test_the_launching_process_leaves_the_gpu_to_the_jobs(colour_overrides, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer_module, "gpu_problem", lambda: pytest.fail("The GPU was touched"))
-    jobs = [{"settings": composed(*colour_overrides, "trainer.accelerator=auto", f"store={tmp_path}")}]
+    jobs = [{"settings": composed(*colour_overrides, "trainer.accelerator=auto", f"store={tmp_path}"), "choices": {}}]
     assert checks.checked_parts(jobs, launchers.Ray(OmegaConf.create())) == [[]]
     assert jobs[0]["settings"]["trainer"]["accelerator"] == "auto"
 

@@ -56,7 +56,9 @@ def test_a_sweep_fits_each_patch_once_and_gives_the_transfer_table(cli, tiny_fil
     first, second = (f"{{name:test_resnet,checkpoint:{file},input_size:48}}" for file in files)
     keys = [f"attack.surrogates=[{first}],[{first},{second}]", f"victim.checkpoint={files[0]},{files[1]}"]
     outcome = cli("-m", *keys, "attack.steps=auto", "attack.max_steps=4")
-    assert outcome.code == 0 and outcome.err.count("1 to fit") == 2
+    assert (
+        outcome.code == 0 and outcome.err.count("1 to fit") == 2 and "Transfer: success on each victim" in outcome.out
+    )
     assert len(pd.read_csv(outcome.folder / "summary.csv").groupby(["attack.surrogates", "victim.checkpoint"])) == 4
     assert (outcome.folder / "sweep-grid.png").exists() and str(tmp_path) not in (
         outcome.folder / "report.html"

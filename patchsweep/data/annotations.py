@@ -30,6 +30,8 @@ SYNONYMS = {
 SYNONYMS |= {second: first for first, second in SYNONYMS.items()}
 # The EXIF orientations that swap the axes, and that then mirror x and y.
 SWAPPED, MIRRORED_X, MIRRORED_Y = {5, 6, 7, 8}, {2, 3, 6, 7}, {3, 4, 7, 8}
+# A box sticks out if less than this share of it lies in its image.
+LEAST_INSIDE, FEWEST_CUT = 0.9, 5
 
 
 class Marked(NamedTuple):
@@ -73,7 +75,9 @@ class AnnotatedData(DataSource):
             e: one for e, one in zip(examples, self.annotations_of([e.path for e in examples]), strict=True) if one
         }
         labels, notes = self._classes(list(found.values()), lookup)
-        done = {e: replace(e, objects=self._boxes(e, one, labels)) for e, one in found.items()}
+        boxes = {e: self._boxes(e, one, labels) for e, one in found.items()}
+        notes += _overhang_notes([(found[e], share) for e, own in boxes.items() for _, share in own])
+        done = {e: replace(e, objects=tuple(box for box, _ in own)) for e, own in boxes.items()}
         # A patch can learn from the victim's own boxes, but a test needs the truth.
         train, validation = ([done.get(e, e) for e in part] for part in parts[:2])
         if not (test := [done[e] for e in splits.test if e in done]):
@@ -102,8 +106,10 @@ class AnnotatedData(DataSource):
             "With data.labels=false, the victim's own boxes are the truth."
         )
 
-    def _boxes(self, example: Example, annotation: Annotation, labels: dict[str, int]) -> tuple[LabelledBox, ...]:
-        """Return the boxes on the upright photograph, cut to it, and in an order that no file decides."""
+    def _boxes(
+        self, example: Example, annotation: Annotation, labels: dict[str, int]
+    ) -> list[tuple[LabelledBox, float]]:
+        """Return each box, cut to the upright photograph, with the share that is left. No file decides the order."""
         height, width = example.size
         orientation = self._orientation_to_apply(example, annotation)
         sides = (1, 1) if annotation.is_relative else (height, width) if orientation in SWAPPED else (width, height)
@@ -115,14 +121,16 @@ class AnnotatedData(DataSource):
                 raise InputError(f"{about} has a negative or undefined size. Mend that box.")
             if max(left, top) > 1 or min(right, bottom) < 0:
                 raise InputError(f"{about} lies outside its image of {width} × {height} px. Mend that box.")
+            area = (right - left) * (bottom - top) * width * height
             xs, ys = ((top, bottom), (left, right)) if orientation in SWAPPED else ((left, right), (top, bottom))
             (left, right), (top, bottom) = (
                 sorted(round(side * min(1, max(0, 1 - v if orientation in mirrored else v)), 2) + 0.0 for v in values)
                 for values, side, mirrored in ((xs, width, MIRRORED_X), (ys, height, MIRRORED_Y))
             )
             if name in labels:
-                boxes.append(LabelledBox(left, top, right, bottom, labels[name], is_ignored))
-        return tuple(sorted(boxes))
+                share = (right - left) * (bottom - top) / area if area else 1
+                boxes.append((LabelledBox(left, top, right, bottom, labels[name], is_ignored), share))
+        return sorted(boxes)
 
     def _orientation_to_apply(self, example: Example, annotation: Annotation) -> int:
         """Return the EXIF orientation if the boxes were drawn on the pixels as they are stored, and else 1."""
@@ -142,6 +150,18 @@ class AnnotatedData(DataSource):
                 "are. Set data.boxes_drawn_on to upright if the labelling tool showed it turned, and else to stored."
             )
         return orientation if (by_size if drawn_on is None else drawn_on == "stored") else 1
+
+
+def _overhang_notes(shares: Sequence[tuple[Annotation, float]]) -> list[str]:
+    """Count the boxes that stick out. Many mean another layout of the numbers, whose figures would look plausible."""
+    cut = [annotation for annotation, share in shares if share < LEAST_INSIDE]
+    if len(cut) >= max(FEWEST_CUT, len(shares) / 3):
+        raise InputError(
+            f"{len(cut):,} of {len(shares):,} boxes stick out of their images, as in {cut[0].where}. Their numbers "
+            "may be in another format's order: COCO has left, top, width and height, YOLO the centre and the size, "
+            "and VOC two corners. If they are right, cut them to the images."
+        )
+    return [f"Annotated boxes that stick out of their images, and are cut: {len(cut):,}."] * bool(cut)
 
 
 def class_of(name: str, lookup: ClassLookup) -> int | None:

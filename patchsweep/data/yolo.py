@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,9 @@ class YoloData(AnnotatedData):
 
     def read(self, seed: int, lookup: ClassLookup) -> Splits:
         parts = self._own_parts(self.required_root())
-        return self.read_parts(parts, seed, lookup)
+        splits = self.read_parts(parts, seed, lookup)
+        note = "The YAML file has one set of images, which is split by seed. As data.test_root, all of it is tested."
+        return replace(splits, notes=splits.notes + [note] * (len(parts) == 1 and not self.test_root))
 
     def read_test_root(self, seed: int, lookup: ClassLookup, most: int) -> Listing:
         assert self.test_root is not None

@@ -172,7 +172,8 @@ class Evaluation:
             costs(model, islice(timed, self.grid.timed), self.runtime).to_parquet(folder / layout.COSTS)
         shown = list(islice(attacked_images(victim, test, perturbations, threat.support), COUNT))
         left_out = [
-            f"Left out, since {missing_from(test).lower()} no {name} in them: {count} of {len(test)} test images."
+            f"Left out of the success rate, since {missing_from(test).lower()} no {name} in them: "
+            f"{count} of {len(test)} test images."
             for name, count in self._without_objects().items()
             if count
         ]

@@ -66,8 +66,17 @@ def _within(job: Job) -> Iterator[Check]:
             + " Try target=none." * bool(job.description["targets"] and not job.task.places_on_objects)
             + " attack=worst_case is the strongest attack." * (job.attack != "worst_case")
         )
-        figures = f"Success is {with_interval(success)}" + f" against {with_interval(controls)}" * len(controls) + "."
-        yield Check(job.name, "the attack works, and beats random patches", passed, figures + advice * (not passed))
+        figures = (
+            f"Success is {with_interval(success)}"
+            + f", and the better control's {with_interval(controls)}" * len(controls)
+            + "."
+        )
+        yield Check(
+            job.name,
+            "the attack is clearly stronger than a grey or a random patch",
+            passed,
+            figures + advice * (not passed),
+        )
     if job.is_aware:
         advice = "The defense may hide its gradient."
         check = "the aware attack is not clearly weaker than the unaware one"

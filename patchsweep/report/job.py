@@ -66,6 +66,10 @@ class Job:
     def is_aware(self) -> bool:
         return bool((self.pooled.patch == "aware").any())
 
+    @property
+    def is_annotated(self) -> bool:
+        return bool((self.pooled.metric == "clean_ap50").any())
+
     def is_lower_bound(self, patch: str | None = None) -> bool:
         """Say whether an attack behind these rows, by default the strongest ones, had not converged."""
         kind = patch or self.strongest

@@ -13,7 +13,7 @@ from patchsweep.report.job import Job
 from patchsweep.report.leaderboard import leaderboard_note, leaderboard_text
 from patchsweep.report.paper_tables import boards, protocol
 from patchsweep.report.sweep import Sweep
-from patchsweep.report.tables import defense_headline, headline, subject
+from patchsweep.report.tables import defense_headline, further_tables, headline, subject
 from patchsweep.report.text import with_interval
 from patchsweep.runtime import layout
 
@@ -28,6 +28,7 @@ def write_page(sweep: Sweep, figures: Sequence[SavedFigure], folder: Path) -> Pa
         sweep=sweep,
         subject=subject(sweep),
         table=headline(sweep),
+        further_tables=further_tables(sweep),
         defenses=defense_headline(sweep),
         leaderboard=leaderboard_text(sweep),
         leaderboard_note=leaderboard_note(sweep),

@@ -1,5 +1,6 @@
 """The CSV files and the headline tables."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import pandas as pd
@@ -94,28 +95,48 @@ def _headline_row(job: Job) -> dict[str, str]:
 
 def _of_detector(job: Job) -> dict[str, str]:
     rows = job.pooled[(job.pooled.cells == AS_TRAINED) & (job.pooled.patch == "trained")]
-    if (rows.metric == "clean_ap50").any():
-        bound = "≤ " * job.is_lower_bound()
-        precisions = {
-            "recall": f"{job.rates('clean_recall', 'trained').value.iloc[0]:.0%} → {job.figure('recall')}"
-        } | {
-            title: f"{job.rates(f'clean_{metric}', 'trained').value.iloc[0]:.3f} → {bound}"
-            + as_fraction(job.rates(f"attacked_{metric}"))
-            for title, metric in PRECISIONS.items()
-        }
-    else:
-        titles = {
-            "adversarial nmAP": "adversarial_nmap",
-            "of the target": "adversarial_nap",
-            "clean nmAP": "clean_nmap",
-        }
-        precisions = {title: as_fraction(rows[rows.metric == metric]) for title, metric in titles.items()}
+    titles = {"adversarial nmAP": "adversarial_nmap", "of the target": "adversarial_nap", "clean nmAP": "clean_nmap"}
+    precisions = {} if job.is_annotated else {t: as_fraction(rows[rows.metric == m]) for t, m in titles.items()}
     return {
         "hidden": job.figure("hidden_rate"),
         **precisions,
         "attacked": str(rows[rows.metric == "success_rate"].n.sum()),
         "images": str(job.description["test_images"]),
     }
+
+
+def annotated_headline(sweep: Sweep) -> pd.DataFrame:
+    """Return one row of text per job on annotated images, with each figure from clean to attacked."""
+
+    def row(job: Job) -> dict[str, str]:
+        clean, bound = job.rates("clean_recall", "trained").value.item(), "≤ " * job.is_lower_bound()
+        return {sweep.heading: sweep.labels[job], "recall": f"{clean:.0%} → {job.figure('recall')}"} | {
+            title: f"{job.rates(f'clean_{metric}', 'trained').value.item():.3f} → {bound}"
+            + as_fraction(job.rates(f"attacked_{metric}"))
+            for title, metric in PRECISIONS.items()
+        }
+
+    return pd.DataFrame([row(job) for job in sweep.finished if job.is_annotated])
+
+
+def transfer_table(sweep: Sweep) -> pd.DataFrame:
+    """Return the success of each list of surrogates on each victim, if the sweep varies both."""
+    others = [key for key in sweep.keys if key != "attack.surrogates"]
+    if len(others) == len(sweep.keys) or not others or not all(key.startswith("victim") for key in others):
+        return pd.DataFrame()
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for job in sweep.jobs:
+        victim = ", ".join(job.value(key) for key in others)
+        cells[job.value("attack.surrogates")][victim] = job.figure() if job.finished else job.state
+    return pd.DataFrame([{"trained on": surrogates} | row for surrogates, row in cells.items()]).fillna(UNDEFINED)
+
+
+def further_tables(sweep: Sweep) -> dict[str, pd.DataFrame]:
+    tables = {
+        f"Against the annotations, clean → attacked {sweep.base_cell}, over all test images": annotated_headline(sweep),
+        "Transfer: success on each victim": transfer_table(sweep),
+    }
+    return {title: table for title, table in tables.items() if not table.empty}
 
 
 def defense_headline(sweep: Sweep) -> pd.DataFrame:
@@ -176,6 +197,7 @@ def terminal_text(sweep: Sweep) -> str:
         [
             title,
             headline(sweep).to_string(index=False),
+            *(f"\n{heading}\n{table.to_string(index=False)}" for heading, table in further_tables(sweep).items()),
             *(defenses if sweep.defended else []),
             *filter(None, [sweep.bounds_note]),
             *sweep.notes,

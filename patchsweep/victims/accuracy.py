@@ -54,8 +54,9 @@ def check_accuracy(victim: Victim, splits: Splits, min_accuracy: float | None, r
     if accuracy < limit:
         raise InputError(
             f"{measured}, under the limit of {limit:.0%}. The likely causes are classes in another order than its "
-            "outputs (victim.class_names; training sorts folders as text: 0, 1, 10, 2), another normalisation "
-            f"(victim.mean, victim.std), or another image size (victim.input_size, victim.crop_pct).\n{override}"
+            "outputs (victim.class_names; training sorts folders as text: 0, 1, 10, 2), labels that count from 1, "
+            f"another normalisation (victim.mean, victim.std), or another image size (victim.input_size, "
+            f"victim.crop_pct).\n{override}"
         )
 
 

@@ -44,6 +44,8 @@ def read_checkpoint(path: Path, inert: re.Pattern[str] = SETTINGS_TYPES) -> Mapp
     """Read a dictionary of tensors and plain values. Objects whose type's name matches `inert` become Inert."""
     if not path.is_file():
         raise InputError(f"victim.checkpoint={path} is not a file. Give the path of a state dict or safetensors file.")
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"victim.checkpoint={path} is an ONNX file. Add victim=onnx, or victim=onnx_detector.")
     advice = "Save it with torch.save(model.state_dict(), path) or as safetensors."
     with path.open("rb") as file:
         start = file.read(1024)
@@ -65,6 +67,8 @@ def read_checkpoint(path: Path, inert: re.Pattern[str] = SETTINGS_TYPES) -> Mapp
             raise InputError(
                 f"victim.checkpoint={path} holds more than tensors and plain values: {some_of(unsafe, 3)}. "
                 f"Loading those could run code. {advice}"
+                + " A YOLO needs victim=ultralytics."
+                * any(name.startswith("ultralytics") for name in unsafe)
             ) from error
         raise InputError(f"victim.checkpoint={path} is damaged, or is no PyTorch checkpoint. {advice}") from error
     if not isinstance(content, Mapping):

@@ -72,7 +72,7 @@ def _fold_batch_norm(model: nn.Module) -> nn.Module:
     try:
         traced = fx.symbolic_trace(model)
     except Exception as error:  # Tracing fails in many ways on a forward pass that branches on its input.
-        log.info("The victim's BatchNorm layers stay unfolded: %s", first_line(error))
+        log.debug("The victim's BatchNorm layers stay unfolded: %s", first_line(error))
         return model
     arguments: list[object] = []
     fx.node.map_aggregate([(node.args, node.kwargs) for node in traced.graph.nodes], arguments.append)
