@@ -48,6 +48,8 @@ class WandbServer(ThreadingHTTPServer):
     def ServerFeaturesQuery(self, given):
         return {"serverInfo": {"features": []}}
 
+    ServerFeatures = ServerFeaturesQuery
+
     def RunStoppedStatus(self, given):
         return {"project": {"run": {"stopped": False}}}
 
