@@ -1,5 +1,6 @@
 """Fitting Hydra's launchers to a sweep: what each job gets, and what becomes of the jobs when the sweep stops."""
 
+import importlib
 import math
 import os
 import re
@@ -130,6 +131,7 @@ class Slurm(Launcher):
             raise InputError(f"Slurm does not answer: {' '.join(queue.stderr.strip().splitlines()[-1:])}.")
         from submitit.helpers import clean_env
 
+        mend_submitit()
         # From inside an allocation, the jobs would inherit its tasks, memory and GPUs.
         kept = {name: value for name, value in os.environ.items() if name.startswith(OWN_SLURM_VARIABLES)}
         self._environment.enter_context(clean_env())
@@ -171,6 +173,12 @@ class Slurm(Launcher):
     def _ask(self, *command: str) -> subprocess.CompletedProcess:
         own = [f"--name={self.name}", f"--user={os.getuid()}"]
         return subprocess.run([*command, *own], capture_output=True, text=True, check=False)
+
+
+def mend_submitit() -> None:
+    """Hydra's Ray launcher holds cloudpickle at version 2, which Python 3.14 breaks. Ray brings a newer copy."""
+    if (utils := sys.modules.get("submitit.core.utils")) and utils.cloudpickle.__version__.startswith("2."):
+        vars(utils)["cloudpickle"] = importlib.import_module("ray.cloudpickle")
 
 
 def launcher_for(config: DictConfig) -> Launcher:

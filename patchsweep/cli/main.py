@@ -15,6 +15,7 @@ from omegaconf import DictConfig
 
 from patchsweep.cli.arguments import OVERRIDE, for_hydra
 from patchsweep.cli.checks import check_job_count
+from patchsweep.cli.launchers import mend_submitit
 from patchsweep.cli.planning import BAD_INPUT, Plan, Planner, refuse
 from patchsweep.cli.user_configs import with_user_configs
 from patchsweep.commands import JOBS
@@ -28,6 +29,7 @@ GOES_ON = "The same command goes on from the store and its checkpoints."
 @hydra.main(config_path="pkg://patchsweep.conf", config_name="config", version_base="1.3")
 def launch(config: DictConfig) -> None:
     """Run one job. A launcher may call this in another process."""
+    mend_submitit()  # A Slurm job pickles its result, and itself when it is pre-empted.
     if config.task in JOBS:
         from patchsweep.cli.worker import run_planned
 
