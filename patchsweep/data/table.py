@@ -17,7 +17,7 @@ from patchsweep.errors import InputError, some_of
 from patchsweep.runtime.files import modified, read_text
 from patchsweep.schema import UserPath
 
-MOST_BYTES = 500_000_000
+MOST_BYTES, MOST_TITLES = 500_000_000, 20
 # The first of these that a header has is taken. Case, spaces and underscores do not count.
 IMAGE_COLUMNS = (
     "path",
@@ -82,10 +82,17 @@ class CsvData(DataSource):
         )
 
 
+def _columns(header: list[str]) -> list[int | None]:
+    """Return the positions of the images, the classes and the split."""
+    cells = [cell.lower().replace("_", "").replace(" ", "") for cell in header]
+    kinds = (IMAGE_COLUMNS, CLASS_COLUMNS, PART_COLUMNS)
+    return [next((cells.index(name) for name in names if name in cells), None) for names in kinds]
+
+
 @lru_cache(maxsize=1)
 def _read(file: Path, roots: tuple[Path, ...], *_modified: object) -> dict[Path, _Row]:
     text = read_text(file, "data.annotations", MOST_BYTES).strip()
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    delimiter = max(",;\t", key=text[:4096].count)
     try:
         lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         rows = [(lines.line_num, [cell.strip() for cell in row]) for row in lines if any(row)]
@@ -94,21 +101,20 @@ def _read(file: Path, roots: tuple[Path, ...], *_modified: object) -> dict[Path,
     if len(rows) < 2:
         raise InputError(f"{file} has no rows. Give a file with a column of images and a column of classes.")
     index = ImageIndex([root / name for root in roots for name in photograph_names(root, labelled=False)[0]])
-    header = [cell.lower().replace("_", "").replace(" ", "") for cell in rows[0][1]]
-    image, label = (
-        next((header.index(n) for n in names if n in header), None) for names in (IMAGE_COLUMNS, CLASS_COLUMNS)
-    )
-    has_header = image is not None or not index.find(rows[0][1][0], file)
+    # A spreadsheet may have a title above its header.
+    rows = rows[next((n for n, (_, row) in enumerate(rows[:MOST_TITLES]) if None not in _columns(row)[:2]), 0) :]
+    header, (image, label, part) = rows[0][1], _columns(rows[0][1])
+    has_header = image is not None or not index.find(header[0], file)
     if len(header) == 2:
         image = 0 if image is None and label != 0 else 1 if image is None else image
         label = 1 - image
     if image is None or label is None:
         raise InputError(f"{file} has the columns {some_of(rows[0][1], 10)}. Call two of them file and label.")
     rows = rows[has_header:]
-    if short := [line for line, row in rows if len(row) != len(header) or not (row[image] and row[label])]:
+    rows = [(line, row + [""] * (len(header) - len(row))) for line, row in rows]
+    if short := [line for line, row in rows if any(row[len(header) :]) or not (row[image] and row[label])]:
         raise InputError(f"{file}, line {short[0]}, needs {len(header)} cells, with an image and a class. Mend it.")
     classes: dict[Path, _Row] = {}
-    part = next((header.index(name) for name in PART_COLUMNS if name in header), None)
     paths = index.find_all([row[image] for _, row in rows], file, some_of(roots))
     for path, (line, row) in zip(paths, rows, strict=True):
         own = _Row(row[label], "" if part is None else role_of(row[part]))
