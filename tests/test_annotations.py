@@ -298,6 +298,7 @@ def test_the_targets_own_nap_leaves_out_the_other_classes(detect):
         "file,label\n0.png,person\nimages/1.png,=car\n2,2\n3.png,Person\n",
         "\ufeffNr;Class Name;File Name\r\n1;person;0.png\r\n2;=car;1.png\r\n3;motorcycle;2.png\r\n4;0;3.png\r\n\r\n",
         "sep=;\nMy images\nfile;label\n0.png;0;\n1.png;1;\n2.png;2;\n3.png;0;\n",
+        "file;label;note\n0.png;0;a, b, c, d\n1.png;1;a, b, c, d\n2.png;2;a, b, c, d\n3.png;0;a, b, c, d\n",
         "0.png\t0\n1.png\t1\n2.png\t2\n3.png\t0",
     ],
 )

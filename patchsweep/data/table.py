@@ -17,7 +17,7 @@ from patchsweep.errors import InputError, some_of
 from patchsweep.runtime.files import modified, read_text
 from patchsweep.schema import UserPath
 
-MOST_BYTES, MOST_TITLES = 500_000_000, 20
+MOST_BYTES, MOST_TITLE_LINES = 500_000_000, 20
 # The first of these that a header has is taken. Case, spaces and underscores do not count.
 IMAGE_COLUMNS = (
     "path",
@@ -92,7 +92,9 @@ def _columns(header: list[str]) -> list[int | None]:
 @lru_cache(maxsize=1)
 def _read(file: Path, roots: tuple[Path, ...], *_modified: object) -> dict[Path, _Row]:
     text = read_text(file, "data.annotations", MOST_BYTES).strip()
-    delimiter = max(",;\t", key=text[:4096].count)
+    # Counted by lines, since a class's name may hold more commas than its line has delimiters.
+    first_lines = text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
+    delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in first_lines))
     try:
         lines = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         rows = [(lines.line_num, [cell.strip() for cell in row]) for row in lines if any(row)]
@@ -102,14 +104,14 @@ def _read(file: Path, roots: tuple[Path, ...], *_modified: object) -> dict[Path,
         raise InputError(f"{file} has no rows. Give a file with a column of images and a column of classes.")
     index = ImageIndex([root / name for root in roots for name in photograph_names(root, labelled=False)[0]])
     # A spreadsheet may have a title above its header.
-    rows = rows[next((n for n, (_, row) in enumerate(rows[:MOST_TITLES]) if None not in _columns(row)[:2]), 0) :]
+    rows = rows[next((n for n, (_, row) in enumerate(rows[:MOST_TITLE_LINES]) if None not in _columns(row)[:2]), 0) :]
     header, (image, label, part) = rows[0][1], _columns(rows[0][1])
     has_header = image is not None or not index.find(header[0], file)
     if len(header) == 2:
         image = 0 if image is None and label != 0 else 1 if image is None else image
         label = 1 - image
     if image is None or label is None:
-        raise InputError(f"{file} has the columns {some_of(rows[0][1], 10)}. Call two of them file and label.")
+        raise InputError(f"{file} has the columns {some_of(header, 10)}. Call two of them file and label.")
     rows = rows[has_header:]
     rows = [(line, row + [""] * (len(header) - len(row))) for line, row in rows]
     if short := [line for line, row in rows if any(row[len(header) :]) or not (row[image] and row[label])]:
